@@ -1,0 +1,111 @@
+#include "codegen/spec.hpp"
+
+#include <cmath>
+#include <type_traits>
+
+#include "codegen/names.hpp"
+
+namespace moejit::codegen {
+namespace {
+
+template <class... Values>
+void require(bool holds, fmt::format_string<Values...> message, Values&&... values) {
+  if (!holds) throw Failure(Fault::invalid_argument, message, std::forward<Values>(values)...);
+}
+
+void require_range(std::string_view field, int value, int least, int most) {
+  require(value >= least && value <= most, "{} is {}; it must be from {} to {}", field, value, least, most);
+}
+
+void require_width(std::string_view field, int value, int least) {
+  require_range(field, value, least, max_width);
+  require(value % 8 == 0, "{} is {}; it must be a multiple of 8, so that rows are 16-byte aligned", field, value);
+}
+
+void check_field_types(const Spec& spec) {
+  for_each_field(spec, []<class T>(std::string_view field, const T& value) {
+    if constexpr (std::is_enum_v<T>) {
+      require(is_known(value), "{} is {}; use one of {}", field, static_cast<int>(value), fmt::join(names<T>, ", "));
+    } else if constexpr (std::is_floating_point_v<T>) {
+      require(std::isfinite(value), "{} is {}; it must be finite", field, value);
+    }
+  });
+  require(spec.dtype == DType::bf16 || spec.dtype == DType::fp16, "dtype is {}; use bf16 or fp16", name_of(spec.dtype));
+}
+
+void check_groups(const Spec& spec) {
+  require_range("groups", spec.groups, 1, std::min(max_groups, spec.experts));
+  require_range("top_groups", spec.top_groups, 1, spec.groups);
+  if (spec.groups == 1) return;
+  require(spec.router == Router::softmax_group_max || spec.router == Router::sigmoid_grouped,
+          "groups is {}, but router {} has no groups; use softmax_group_max or sigmoid_grouped", spec.groups,
+          name_of(spec.router));
+  require(!spec.hash_routing, "groups is {}, but hash_routing takes its ids from a table; set groups to 1",
+          spec.groups);
+  require(spec.experts % spec.groups == 0, "groups is {}; it must divide experts, which is {}", spec.groups,
+          spec.experts);
+  const int group_size = spec.experts / spec.groups;
+  require(spec.router != Router::sigmoid_grouped || group_size >= 2,
+          "groups is {} for {} experts; sigmoid_grouped scores a group by its best two, so use at most {}", spec.groups,
+          spec.experts, spec.experts / 2);
+  require(spec.top_k <= spec.top_groups * group_size, "top_k is {}, but top_groups = {} keeps only {} experts",
+          spec.top_k, spec.top_groups, spec.top_groups * group_size);
+}
+
+void check_router(const Spec& spec) {
+  check_groups(spec);
+  require(spec.norm_floor >= 0, "norm_floor is {}; it must not be negative", spec.norm_floor);
+  require(spec.jitter >= 0, "jitter is {}; it must not be negative", spec.jitter);
+  require(spec.router != Router::sparsemixer || !spec.hash_routing,
+          "hash_routing is set, but sparsemixer's weights depend on its own choice; use another router");
+}
+
+void check_sharding(const Spec& spec) {
+  require_range("local_experts", spec.local_experts, 0, spec.experts);
+  require_range("first_expert", spec.first_expert, 0, spec.experts - 1);
+  require(spec.first_expert + local_experts(spec) <= spec.experts,
+          "first_expert is {} and local_experts is {}, which runs past the {} experts", spec.first_expert,
+          local_experts(spec), spec.experts);
+  require(!spec.expert_map || spec.first_expert == 0, "first_expert is {} and expert_map is set; use only one of them",
+          spec.first_expert);
+  if (spec.layout == Layout::tokens) return;
+  const std::string_view layout = name_of(spec.layout);
+  require(spec.top_k == 1, "top_k is {}; in the {} layout each row has one expert, so it must be 1", spec.top_k,
+          layout);
+  require(spec.shared_intermediate == 0, "shared_intermediate is {}; the {} layout has no shared expert",
+          spec.shared_intermediate, layout);
+  require(!spec.expert_map, "expert_map is set; the {} layout's rows are already with their local experts", layout);
+}
+
+}  // namespace
+
+void check_spec(const Spec& spec) {
+  check_field_types(spec);
+  require_range("experts", spec.experts, 1, max_experts);
+  require_range("top_k", spec.top_k, 1, std::min(max_top_k, spec.experts));
+  require_width("hidden", spec.hidden, 8);
+  require_width("intermediate", spec.intermediate, 8);
+  require_width("shared_intermediate", spec.shared_intermediate, 0);
+  require(shared_slices(spec) <= max_shared_slices,
+          "shared_intermediate is {}; it may be at most {} x intermediate = {}", spec.shared_intermediate,
+          max_shared_slices, max_shared_slices * spec.intermediate);
+  require(!spec.shared_gate || spec.shared_intermediate > 0,
+          "shared_gate is set, but shared_intermediate is 0; give the shared expert's width");
+  require(spec.activation_limit > 0, "activation_limit is {}; it must be positive", spec.activation_limit);
+  require(!spec.interleaved || is_gated(spec), "interleaved is set, but activation {} has no gate to interleave",
+          name_of(spec.activation));
+  check_router(spec);
+  check_sharding(spec);
+}
+
+void check_buildable(const Spec& spec, int max_tokens) {
+  check_spec(spec);
+  require_range("max_tokens", max_tokens, 1, max_plan_tokens);
+  if (spec.weights != WeightFormat::native) {
+    throw Failure(Fault::unsupported,
+                  "weights is {}, and the kernels read only bf16 and fp16; dequantise the experts to {}",
+                  name_of(spec.weights), name_of(spec.dtype));
+  }
+}
+
+}  // namespace moejit::codegen

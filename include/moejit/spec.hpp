@@ -1,0 +1,96 @@
+// The description of one MoE layer. docs/spec.md gives each field's formula.
+#pragma once
+
+#include <cstdint>
+
+namespace moejit {
+
+enum class DType : std::int32_t { bf16, fp16, fp32, int32, int64 };
+
+/// `native` weights have the layer's dtype.
+enum class WeightFormat : std::int32_t {
+  native,
+  fp8_tensor,
+  fp8_channel,
+  fp8_block,
+  int8,
+  int8_w8a8,
+  int4,
+  mxfp4,
+  nvfp4,
+};
+
+enum class Router : std::int32_t {
+  softmax,
+  topk_then_softmax,
+  softmax_group_max,
+  sigmoid_grouped,
+  sigmoid_bias,
+  sqrtsoftplus,
+  softmax_bias,
+  sigmoid_on_input,
+  gemma4,
+  sparsemixer,
+};
+
+/// From `relu2` on there is no gate, and the first GEMM's weights are [E, I, H].
+enum class Activation : std::int32_t {
+  swiglu,
+  geglu_tanh,
+  swiglu_oai,
+  swiglu_clamp,
+  swiglu_step,
+  situ,
+  relu2,
+  gelu,
+  gelu_tanh,
+  silu,
+};
+
+/// How the input rows arrive. In `sorted` and `batched` each row is already with its one expert, and the output has the
+/// input's shape.
+enum class Layout : std::int32_t {
+  tokens,   ///< [T, H], with logits or with ids and weights
+  sorted,   ///< [rows, H] in expert order, with a count for each expert on the device
+  batched,  ///< [E, max rows, H], with a count for each expert on the device
+};
+
+struct Spec {
+  std::int32_t experts = 0;  ///< All that the router chooses from, on every rank
+  std::int32_t top_k = 0;
+  std::int32_t hidden = 0;        ///< The width that the experts see
+  std::int32_t intermediate = 0;  ///< This rank's slice of an expert's width
+  DType dtype = DType::bf16;
+  WeightFormat weights = WeightFormat::native;
+
+  Router router = Router::softmax;
+  bool renormalize = true;      ///< Divide the chosen weights by their sum; sparsemixer and sigmoid_on_input never do
+  float routed_scale = 1.0F;    ///< Multiplies the router's weights; never supplied weights or the shared expert
+  std::int32_t groups = 1;      ///< softmax_group_max and sigmoid_grouped: contiguous groups of experts...
+  std::int32_t top_groups = 1;  ///< ...and how many of them a token may use
+  float norm_floor = 1e-12F;    ///< softmax_bias: the least sum to divide by
+  float jitter = 0.01F;         ///< sparsemixer: the model's router_jitter_noise
+  bool hash_routing = false;    ///< Ids come from a table indexed by token id; the router gives only their weights
+
+  Activation activation = Activation::swiglu;
+  float activation_limit = 7.0F;    ///< swiglu_oai, swiglu_clamp and swiglu_step
+  float activation_alpha = 1.702F;  ///< swiglu_oai
+  bool interleaved = false;         ///< Routed experts' gate and up alternate, gate first, in weights and bias
+  bool transposed = false;          ///< Routed experts are stored as [E, H, 2I] and [E, I, H]
+  bool gate_up_bias = false;
+  bool down_bias = false;
+
+  std::int32_t shared_intermediate = 0;  ///< This rank's width S of the shared expert: [2S, H] in halves, and [H, S]
+  bool shared_gate = false;              ///< The shared expert's output is scaled by sigmoid(x . w)
+
+  std::int32_t local_experts = 0;  ///< How many experts this rank holds; 0 means all
+  std::int32_t first_expert = 0;   ///< The first of them, when they are a range
+  bool expert_map = false;         ///< They are named by a map that each call passes
+  Layout layout = Layout::tokens;
+
+  bool batch_invariant = false;  ///< A token's bits do not depend on the batch or on tuning
+
+  friend bool operator==(const Spec&, const Spec&) = default;
+};
+
+}  // namespace moejit

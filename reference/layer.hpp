@@ -1,0 +1,29 @@
+// The plain double-precision MoE layer: the one definition of "right".
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "moejit/spec.hpp"
+#include "templates/args.hpp"
+
+namespace moejit::reference {
+
+/// Copies bytes from an address in Args to host memory. It is called only from the calling thread.
+using Fetch = std::function<void(void* to, const void* from, std::size_t bytes)>;
+
+struct Choice {
+  long long expert;  ///< Before any expert map
+  double weight;
+};
+
+/// One token's routed slots, best first and ties to the lower id; or the caller's ids and weights.
+[[nodiscard]] std::vector<Choice> route(const Spec& spec, const device::Args& args, int token, const Fetch& fetch);
+
+/// The output for these input rows, `spec.hidden` values each. A row that the layer leaves alone is empty.
+[[nodiscard]] std::vector<std::vector<double>> output_rows(const Spec& spec, const device::Args& args,
+                                                           std::span<const int> rows, const Fetch& fetch);
+
+}  // namespace moejit::reference

@@ -1,0 +1,110 @@
+// One call's tensors, as the host passes them to every kernel. Host and device code both include this file.
+#pragma once
+
+namespace moejit::device {
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+using u64 = unsigned long long;
+
+/// Has the values of moejit::DType.
+enum class Type : int { bf16, fp16, fp32, int32, int64 };
+
+/// Rows of the layer's dtype, each 16-byte aligned. The stride is in elements.
+struct Rows {
+  u16* data;
+  i64 stride;
+};
+
+/// Rows of scalars whose type the caller chooses call by call. The stride is in elements; a vector is one row.
+struct Table {
+  void* data;
+  i64 stride;
+  Type type;
+};
+
+/// A tensor that is absent has a null pointer. E is the number of local experts, except where it says "all".
+struct Args {
+  int tokens;     // Input rows; in the batched layout, E x batch_rows
+  Table logits;   // [T, all experts], floats
+  Table ids;      // [T, k], integers: used with `weights` in place of the router
+  Table weights;  // [T, k], floats; in the sorted and batched layouts an optional [rows, 1]
+  Rows input;
+  Rows output;
+  Rows residual;  // Optional, added in the sum; may be the output itself
+
+  // Contiguous and 16-byte aligned.
+  const u16* gate_up;
+  const u16* down;
+  const u16* gate_up_bias;    // [E, 2I], or [E, I] without a gate
+  const u16* down_bias;       // [E, H]
+  const u16* shared_gate_up;  // [2S, H], or [S, H] without a gate
+  const u16* shared_down;     // [H, S]
+  const u16* shared_gate;     // [H]
+
+  Table selection_bias;  // [all experts], floats
+  Table expert_scales;   // [all experts], floats: gemma4
+  Table token_ids;       // [T, 1], integers: hash routing. One outside the table skips the token's routed slots
+  Table hash_table;      // [vocabulary, k], integers
+  int vocabulary;
+  const int* expert_map;  // [all experts]: the local index, or any other value for an expert held elsewhere
+
+  // Sorted and batched layouts. Counts are clamped to the rows that exist; rows past them are left alone.
+  const int* counts;  // [E]
+  int batch_rows;
+
+  // Optional outputs: the router's choice, best first, before any expert map.
+  Table chosen_ids;      // [T, k], integers
+  Table chosen_weights;  // [T, k], fp32
+};
+
+/// One slot (a token and one of its choices) in expert order.
+struct alignas(8) SortedRow {
+  int slot;
+  float weight;
+};
+
+/// Consecutive sorted rows of one expert, no more than a block multiplies at once.
+struct alignas(16) RowTile {
+  int expert;
+  int first_row;
+  int rows;
+  int finished_up_warps;  // The persistent kernel counts here, so that the down GEMM knows when to start
+};
+
+struct alignas(16) TileQueue {
+  int tiles;
+  int next_ticket;
+};
+
+/// The caller's workspace, divided up.
+struct Scratch {
+  TileQueue* queue;
+  RowTile* tiles;
+  SortedRow* rows;
+  int* slot_experts;      // [slots]: the local expert, or -1 for a skipped slot
+  SortedRow* slot_ranks;  // [slots]: the slot's rank among its routing block's slots of that expert, and its weight
+  int* block_counts;      // [routing blocks, experts]
+  u16* activations;       // [slots, I]
+  u16* slot_outputs;      // [slots, H]
+};
+
+/// The first parameter of every kernel.
+struct Params {
+  Args args;
+  Scratch scratch;
+  int tile_rows;  // The most rows in a RowTile
+};
+
+struct alignas(128) TensorMap {
+  unsigned char opaque[128];
+};
+
+/// The second parameter of a kernel that uses TMA.
+struct TensorMaps {
+  static constexpr int gate_up = 0, down = 1, shared_gate_up = 2, shared_down = 3, count = 4;
+  TensorMap maps[count];
+};
+
+}  // namespace moejit::device

@@ -1,0 +1,53 @@
+// Shared-memory barriers that count arrivals and bytes, and the copies that complete on them (sm_90).
+#pragma once
+
+#include "ptx/thread.hpp"
+
+namespace moejit::device::ptx {
+
+struct alignas(8) Barrier {
+  u64 state;
+};
+
+MOEJIT_DEVICE void init_barrier(Barrier* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+/// Orders this thread's view of shared memory before what TMA and wgmma do with it next.
+MOEJIT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+MOEJIT_DEVICE void arrive(Barrier* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+MOEJIT_DEVICE void arrive_expecting(Barrier* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+}
+
+/// Makes one of the barrier's counted arrivals when all of this thread's earlier `copy_async` calls have landed.
+MOEJIT_DEVICE void arrive_after_copies(Barrier* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+/// Waits until the phase of this parity is complete. On a new barrier, parity 1 passes at once.
+MOEJIT_DEVICE void wait_for_phase(Barrier* barrier, int parity) {
+  asm volatile(
+      "{\n.reg .pred done;\nretry:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry;\n}" ::"r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+/// Copies one box of a four-dimensional tensor. Elements outside the tensor arrive as zeros and count as bytes.
+MOEJIT_DEVICE void copy_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier* barrier,
+                            u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
+      "l"(map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+}  // namespace moejit::device::ptx

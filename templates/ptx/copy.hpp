@@ -1,0 +1,43 @@
+// Asynchronous 16-byte copies from global to shared memory, and L2 hints.
+#pragma once
+
+#include "ptx/thread.hpp"
+
+namespace moejit::device::ptx {
+
+/// An L2 policy. Weights that are read once are evicted first, so that they do not push out what is read again.
+MOEJIT_DEVICE u64 l2_policy(bool evict_first) {
+  u64 policy;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+/// Where `inside` is false it writes zeros and does not read `global`.
+MOEJIT_DEVICE void copy_async(void* shared, const void* global, bool inside) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(inside ? 16 : 0)
+               : "memory");
+}
+MOEJIT_DEVICE void copy_async(void* shared, const void* global, bool inside, u64 policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(inside ? 16 : 0), "l"(policy)
+      : "memory");
+}
+
+MOEJIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until no more than `Pending` of this thread's committed groups are in flight.
+template <int Pending>
+MOEJIT_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// Fetches the line that holds `global`, which must be a valid address.
+MOEJIT_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+}  // namespace moejit::device::ptx
