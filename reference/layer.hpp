@@ -19,7 +19,8 @@ struct Choice {
   double weight;
 };
 
-/// One token's routed slots, best first and ties to the lower id; or the caller's ids and weights.
+/// One token's routed slots, best first and ties to the lower id; or the caller's ids and weights. In the sorted
+/// and batched layouts, the row's one expert, or nothing for a row past the counts.
 [[nodiscard]] std::vector<Choice> route(const Spec& spec, const device::Args& args, int token, const Fetch& fetch);
 
 /// The output for these input rows, `spec.hidden` values each. A row that the layer leaves alone is empty.
