@@ -1,0 +1,34 @@
+// The options that commands share. A command is a plain function over a struct; only main.cpp knows the parser.
+#pragma once
+
+#include <map>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+#include "models/model.hpp"
+
+namespace moejit::cli {
+
+struct ModelOptions {
+  std::vector<std::string> names;             ///< Presets, config files or their folders; none for flags alone
+  std::map<std::string, std::string> fields;  ///< The flags that were given, by Spec field: {"top_k", "8"}
+  models::Shard shard;
+};
+
+/// Each named model, or the one that the flags make, with the flags and the shard applied and every Spec checked.
+/// Never empty.
+[[nodiscard]] std::vector<models::Model> resolve(const ModelOptions& options);
+
+/// Every field by name, as `describe --json` prints it.
+[[nodiscard]] nlohmann::ordered_json to_json(const Spec& spec);
+/// Writes a command's `--json` report to standard output.
+void print_json(const nlohmann::ordered_json& report);
+
+struct KernelOptions {
+  std::string cache;        ///< --cache; empty for the default folder
+  bool no_compile = false;  ///< --no-compile
+  bool portable = false;    ///< --portable
+};
+
+}  // namespace moejit::cli
