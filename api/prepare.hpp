@@ -1,0 +1,27 @@
+// First use: joins tuning and the runtime, for the C ABI and the CLI alike. The CMake target is moejit_api.
+#pragma once
+
+#include "runtime/plan.hpp"
+
+namespace moejit::api {
+
+struct Stats {
+  int compiled = 0;  ///< Distinct kernels that NVRTC compiled, tuning candidates among them
+  int cached = 0;    ///< Distinct kernels read from the cache
+  int tuned = 0;     ///< Token ranges that were searched now
+  double seconds = 0;
+};
+
+struct Prepared {
+  runtime::Plan plan;
+  Stats stats;
+};
+
+/// Each range gets its stored record's config, else a search's if the settings allow one, else the default.
+[[nodiscard]] Prepared prepare_plan(const Spec& spec, int max_tokens, const runtime::Device& device,
+                                    const runtime::Settings& settings);
+
+/// Fills the writable cache with the default configs' cubins. It needs no GPU, and throws if they cannot be stored.
+Stats build_cache(const Spec& spec, int max_tokens, const codegen::Target& target, const runtime::Settings& settings);
+
+}  // namespace moejit::api

@@ -1,0 +1,86 @@
+// Source to cubins: from memory, else from the cache's layers, else from NVRTC on all usable cores. It needs no GPU.
+#pragma once
+
+#include <chrono>
+#include <exception>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "codegen/source.hpp"
+#include "runtime/nvrtc.hpp"
+
+namespace moejit::runtime {
+
+using SharedCubin = std::shared_ptr<const Cubin>;
+
+/// Every kernel of every program, in order and with repeats.
+[[nodiscard]] std::vector<Source> sources_of(std::span<const codegen::Program> programs);
+
+/// Covers the text, the template headers and the options, which name the architecture.
+[[nodiscard]] std::string cubin_key(std::string_view text, std::span<const std::string> options,
+                                    std::string_view headers_digest);
+
+/// Safe to share between threads.
+class Compiler {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  /// Distinct kernels so far.
+  struct Counts {
+    int compiled = 0;
+    int cached = 0;
+  };
+
+  /// It has a cubin or an error; or neither, when the deadline came before its turn.
+  struct Attempt {
+    SharedCubin cubin;
+    std::exception_ptr error;
+  };
+
+  /// Pass `driver().version` when the cubins are to be loaded in this process.
+  Compiler(Settings settings, const codegen::Target& target, int driver_version = 0);
+
+  /// One cubin for each source, all of them kept in the writable cache. Throws the first Failure.
+  std::vector<SharedCubin> cubins(std::span<const Source> sources);
+
+  /// For tuning candidates: starts them in order and starts none after the deadline. What it compiles stays in memory,
+  /// and reaches the disk only if `cubins` is later asked for it.
+  std::vector<Attempt> attempt(std::span<const Source> sources, Clock::time_point deadline = Clock::time_point::max());
+
+  /// Drops the cubins held in memory.
+  void forget();
+
+  [[nodiscard]] Counts counts() const;
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] const codegen::Target& target() const { return target_; }
+  [[nodiscard]] const cache::Store& store() const { return store_; }
+
+ private:
+  struct Held {
+    SharedCubin cubin;
+    bool on_disk = false;
+  };
+
+  std::vector<Attempt> obtain_all(std::span<const Source> sources, Clock::time_point deadline, bool keep);
+  SharedCubin obtain(const Source& source, const std::string& key, bool keep);
+  Held read_or_compile(const Source& source, const std::string& key);
+  const Nvrtc& nvrtc();
+
+  Settings settings_;
+  codegen::Target target_;
+  int driver_version_;
+  std::vector<std::string> options_;
+  cache::Store store_;
+
+  mutable std::mutex mutex_;  // Guards what follows
+  std::optional<Nvrtc> nvrtc_;
+  std::map<std::string, Held> held_;
+  Counts counts_;
+};
+
+}  // namespace moejit::runtime

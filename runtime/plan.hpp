@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "runtime/program.hpp"
+
+namespace moejit::runtime {
+
+/// One for each of `codegen::token_ranges(max_tokens)`.
+[[nodiscard]] std::vector<codegen::Config> default_configs(const Spec& spec, const codegen::Target& target,
+                                                           int max_tokens);
+[[nodiscard]] std::vector<codegen::Program> generate_ranges(const Spec& spec, const codegen::Target& target,
+                                                            int max_tokens, std::span<const codegen::Config> configs);
+
+/// A loaded program for every token count from 0 to the maximum. It never changes, so threads may share it.
+class Plan {
+ public:
+  /// `configs` has one for each of `codegen::token_ranges(max_tokens)`.
+  Plan(const Device& device, Compiler& compiler, const Spec& spec, int max_tokens,
+       std::span<const codegen::Config> configs);
+
+  void run(const device::Args& args, void* workspace, CUstream stream) const {
+    program_for(args.tokens).run(args, workspace, stream);
+  }
+
+  /// Throws a Failure for a count that the plan does not serve.
+  [[nodiscard]] const LoadedProgram& program_for(int tokens) const;
+  [[nodiscard]] const codegen::Config& config_for(int tokens) const { return program_for(tokens).program().config; }
+  [[nodiscard]] std::size_t workspace_bytes(int tokens) const;
+
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] const Spec& spec() const { return programs_.front().program().spec; }
+  [[nodiscard]] int max_tokens() const { return max_tokens_; }
+
+ private:
+  Device device_;
+  int max_tokens_;
+  std::vector<int> range_ends_;
+  std::vector<LoadedProgram> programs_;
+};
+
+}  // namespace moejit::runtime

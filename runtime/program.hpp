@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/compiler.hpp"
+#include "runtime/kernel.hpp"
+#include "templates/args.hpp"
+
+namespace moejit::runtime {
+
+/// One config's kernels, ready to launch.
+class LoadedProgram {
+ public:
+  /// `kernels` is parallel to the program's own.
+  LoadedProgram(Device device, codegen::Program program, std::vector<Kernel> kernels);
+
+  /// Queues the layer, whatever context is current. It trusts `args`, and never allocates, locks or waits.
+  void run(const device::Args& args, void* workspace, CUstream stream) const;
+
+  [[nodiscard]] const codegen::Program& program() const { return program_; }
+
+ private:
+  Device device_;
+  codegen::Program program_;
+  std::vector<Kernel> kernels_;
+};
+
+/// `cubins` is parallel to `sources_of(programs)`. A kernel that several programs have is loaded once.
+[[nodiscard]] std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
+                                                       std::span<const SharedCubin> cubins);
+
+/// Gets the cubins, and keeps them in the cache, first.
+[[nodiscard]] std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
+                                                       Compiler& compiler);
+
+}  // namespace moejit::runtime

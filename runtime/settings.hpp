@@ -1,0 +1,34 @@
+// The options that have an environment variable as their default. Nothing else in the library reads the environment.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "cache/store.hpp"
+
+namespace moejit::runtime {
+
+/// As constructed here, it touches no disk and logs nothing.
+struct Settings {
+  cache::Layers cache{};              ///< MOEJIT_CACHE_DIR and MOEJIT_CACHE_PATH
+  bool tune = true;                   ///< MOEJIT_TUNE
+  double tune_seconds = 7;            ///< The budget of a first-use search
+  bool no_compile = false;            ///< MOEJIT_NO_COMPILE
+  std::filesystem::path nvrtc{};      ///< MOEJIT_NVRTC: this library file and no other
+  std::filesystem::path cuda_home{};  ///< CUDA_HOME
+  Log log = discard_log;              ///< MOEJIT_LOG sends it to stderr
+
+  /// A folder that the user names keeps the user's own permissions.
+  void set_cache_dir(const std::filesystem::path& folder) {
+    cache.writable = folder;
+    cache.must_be_private = false;
+  }
+  /// Folders with colons between them.
+  void set_cache_path(std::string_view folders);
+};
+
+/// Throws a Failure for a value that it does not understand.
+[[nodiscard]] Settings settings_from_environment();
+
+}  // namespace moejit::runtime
