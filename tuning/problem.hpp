@@ -1,0 +1,99 @@
+// Random tensors on the GPU for any Spec, made once and used for every token count up to a maximum.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "tuning/probe.hpp"
+
+namespace moejit::tuning {
+
+/// Queues one call of the layer, as `Plan::run` does.
+using Launch = std::function<void(const device::Args&, void* workspace, CUstream)>;
+
+template <class Runnable>
+[[nodiscard]] Launch launch_of(const Runnable& runnable) {
+  return [&runnable](const device::Args& args, void* workspace, CUstream stream) {
+    runnable.run(args, workspace, stream);
+  };
+}
+
+[[nodiscard]] constexpr int calls_per_graph(int tokens) {
+  if (tokens <= 16) return 24;
+  return tokens <= 1024 ? 8 : 4;
+}
+
+struct ProblemOptions {
+  int max_tokens = 1;
+  bool timed = false;             ///< A graph's worth of calls and 1.5 GB of weights, instead of one call and one copy
+  bool skewed = false;            ///< Each expert's logits have a mean of their own, itself standard normal
+  bool supplied_routing = false;  ///< Ids and weights in place of logits; row weights in the other layouts
+  bool residual = false;
+};
+
+/// In the tokens layout, a row of the first call is the same at every token count, and so is its right result.
+/// Made, used and destroyed while the device's context is current; the probe must outlive it.
+class Problem {
+ public:
+  /// Makes fewer copies of the weights where memory is short, and throws a Failure if not even one fits.
+  Problem(const Probe& probe, const Spec& spec, const ProblemOptions& options);
+
+  /// Each has its own input, routing and output. The batched layout rounds `tokens` down to a multiple of the experts.
+  [[nodiscard]] std::vector<device::Args> calls(int tokens);
+  /// The rows of the first call that the layer writes: all of them in the tokens layout.
+  [[nodiscard]] std::vector<bool> live_rows(int tokens);
+
+  /// The mean number of local experts that a call uses.
+  [[nodiscard]] double distinct_experts(int tokens);
+  /// Draws new routing for the calls after the first until that mean is within 1% of `wanted`, by default its
+  /// expectation, or is the closest of 64 draws. Skewed routing is left as it is. Returns the mean.
+  double match_distinct_experts(int tokens, std::optional<double> wanted);
+  /// Draws new logits for those of these rows of the first call whose routing depends on rounding.
+  void avoid_near_ties(std::span<const int> rows);
+
+  [[nodiscard]] const Spec& spec() const { return spec_; }
+  [[nodiscard]] const Probe& probe() const { return probe_; }
+  [[nodiscard]] const runtime::DeviceBuffer& workspace() const { return workspace_; }
+  /// Every copy of the experts' weights.
+  [[nodiscard]] const runtime::DeviceBuffer& weights() const { return weights_; }
+
+ private:
+  struct Counts {
+    std::vector<int> values;  // [calls, local experts]
+    const int* on_device = nullptr;
+  };
+
+  template <class T>
+  T* allocate(std::size_t count);
+  template <class T>
+  T* upload(const std::vector<T>& values);
+  device::u16* random_tensor(std::size_t count, double deviation);
+
+  void make_rows(std::size_t rows);
+  void make_router(std::size_t rows);
+  void make_weights();
+  void draw_routing(std::size_t first_row, std::size_t rows, std::uint64_t seed);
+  const Counts& counts(int tokens);
+  [[nodiscard]] int call_count(int tokens) const { return options_.timed ? calls_per_graph(tokens) : 1; }
+
+  const Probe& probe_;
+  Spec spec_;
+  ProblemOptions options_;
+  std::vector<runtime::DeviceBuffer> buffers_;
+  runtime::DeviceBuffer workspace_;
+  runtime::DeviceBuffer weights_;
+  runtime::DeviceBuffer device_popularity_;
+
+  device::Args first_call_{};
+  std::size_t copies_ = 1;
+  std::size_t copy_elements_ = 0;
+  std::vector<float> popularity_;  // Each expert's mean logit
+  std::vector<float> selection_bias_;
+  std::vector<int> local_index_;  // -1 for an expert held elsewhere
+  std::map<int, Counts> counts_;
+};
+
+}  // namespace moejit::tuning

@@ -1,0 +1,32 @@
+// Timing by graph replay, with cold weights. docs/benchmark.md describes the method.
+#pragma once
+
+#include <span>
+
+#include "tuning/problem.hpp"
+
+namespace moejit::tuning {
+
+/// One graph that holds some calls.
+class TimedGraph {
+ public:
+  TimedGraph(const runtime::Stream& stream, int calls, const std::function<void(int call)>& enqueue);
+  TimedGraph(const Problem& problem, std::span<const device::Args> calls, const Launch& launch);
+
+  /// Microseconds a call: the median of `replays`, which follow the untimed ones without a gap.
+  [[nodiscard]] double replay_us(int untimed, int replays) const;
+  /// The benchmark's figure: the median of 7 replays, after warming up.
+  [[nodiscard]] double measure_us() const;
+  /// For a search: fewer replays, and only one of a long graph that is slower than `cutoff_us`.
+  [[nodiscard]] double estimate_us(double cutoff_us) const;
+
+ private:
+  const runtime::Stream& stream_;
+  int calls_;
+  runtime::Graph graph_;
+};
+
+/// The time of a kernel that only reads as many cold bytes as the chosen experts, the input and the output hold.
+[[nodiscard]] double read_limit_us(Problem& problem, int tokens, double distinct_experts);
+
+}  // namespace moejit::tuning
