@@ -4,14 +4,13 @@
 #include <filesystem>
 #include <map>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "moejit/spec.hpp"
 
 namespace moejit::models {
 
-inline constexpr int max_config_bytes = 16 << 20;
+inline constexpr int max_config_bytes = 64 << 20;
 inline constexpr int max_layers = 1024;
 
 /// All of a model's layers that have one Spec.
@@ -46,6 +45,6 @@ struct Shard {
 };
 
 /// Throws a Failure that names the key and the splits that work.
-[[nodiscard]] Layer shard(Layer layer, const Shard& shard);
+[[nodiscard]] Layer shard(Layer layer, const Shard& rank);
 
 }  // namespace moejit::models

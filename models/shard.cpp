@@ -1,0 +1,69 @@
+#include "codegen/names.hpp"
+#include "models/model.hpp"
+
+namespace moejit::models {
+namespace {
+
+constexpr int width_unit = 8;
+
+void check_rank(std::string_view flag, int ranks, int rank) {
+  if (ranks < 1) throw Failure(Fault::invalid_argument, "{} is {}; it must be at least 1", flag, ranks);
+  if (rank < 0 || rank >= ranks) {
+    throw Failure(Fault::invalid_argument, "{0}-rank is {1}; with {0} {2} it must be from 0 to {3}", flag, rank, ranks,
+                  ranks - 1);
+  }
+}
+
+/// One of `parts` equal parts of a field's value, which must be a multiple of `unit`.
+int split(Layer& layer, const std::string& field, int whole, std::string_view flag, std::int64_t parts, int unit) {
+  if (whole / unit % parts == 0) return static_cast<int>(whole / parts);
+  std::vector<int> possible;
+  for (int count = 1; count <= whole / unit; ++count) {
+    if (whole / unit % count == 0) possible.push_back(count);
+  }
+  const std::string source = layer.sources.contains(field) ? fmt::format(" (from {})", layer.sources[field]) : "";
+  const std::string multiples = unit > 1 ? fmt::format(" that are multiples of {}", unit) : "";
+  throw Failure(Fault::invalid_argument, "{} is {}, but {} is {}{} and has no {} equal parts{}; use one of {}", flag,
+                parts, field, whole, source, parts, multiples, fmt::join(possible, ", "));
+}
+
+void credit(Layer& layer, const std::string& field, std::string_view flag) {
+  std::string& source = layer.sources[field];
+  source += fmt::format("{}{}", source.empty() ? "" : " / ", flag);
+}
+
+}  // namespace
+
+Layer shard(Layer layer, const Shard& rank) {
+  check_rank("--tp", rank.tp, rank.tp_rank);
+  check_rank("--ep", rank.ep, rank.ep_rank);
+  Spec& spec = layer.spec;
+  if (rank.tp > 1) {
+    spec.intermediate = split(layer, "intermediate", spec.intermediate, "--tp", rank.tp, width_unit);
+    credit(layer, "intermediate", "--tp");
+    if (spec.down_bias && rank.tp_rank > 0) {
+      spec.down_bias = false;  // The sum over the ranks must hold it once
+      layer.sources["down_bias"] = "--tp-rank";
+    }
+  }
+  if (rank.ep > 1) {
+    if (spec.local_experts != 0 || spec.first_expert != 0) {
+      throw Failure(Fault::invalid_argument,
+                    "--ep is {}, but local_experts or first_expert is set too; use only one way", rank.ep);
+    }
+    spec.local_experts = split(layer, "experts", spec.experts, "--ep", rank.ep, 1);
+    spec.first_expert = spec.expert_map ? 0 : rank.ep_rank * spec.local_experts;
+    credit(layer, "local_experts", "--ep");
+    if (!spec.expert_map) credit(layer, "first_expert", "--ep-rank");
+  }
+  const std::int64_t ranks = std::int64_t{rank.tp} * rank.ep;
+  if (ranks > 1 && spec.shared_intermediate > 0) {
+    spec.shared_intermediate =
+        split(layer, "shared_intermediate", spec.shared_intermediate, "--tp x --ep", ranks, width_unit);
+    if (rank.tp > 1) credit(layer, "shared_intermediate", "--tp");
+    if (rank.ep > 1) credit(layer, "shared_intermediate", "--ep");
+  }
+  return layer;
+}
+
+}  // namespace moejit::models
