@@ -4,9 +4,11 @@
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "models/model.hpp"
+#include "runtime/settings.hpp"
 
 namespace moejit::cli {
 
@@ -15,6 +17,9 @@ struct ModelOptions {
   std::map<std::string, std::string> fields;  ///< The flags that were given, by Spec field: {"top_k", "8"}
   models::Shard shard;
 };
+
+/// "--top-k" for "top_k".
+[[nodiscard]] std::string flag_of(std::string_view field);
 
 /// Each named model, or the one that the flags make, with the flags and the shard applied and every Spec checked.
 /// Never empty.
@@ -30,5 +35,8 @@ struct KernelOptions {
   bool no_compile = false;  ///< --no-compile
   bool portable = false;    ///< --portable
 };
+
+/// The environment's settings, with the flags over them.
+[[nodiscard]] runtime::Settings settings_of(const KernelOptions& options);
 
 }  // namespace moejit::cli

@@ -1,0 +1,126 @@
+// Binds the command line to the commands. CLI11 is slow to compile, so no other file includes it.
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <memory>
+
+#include "cli/commands.hpp"
+#include "codegen/names.hpp"
+
+namespace moejit::cli {
+namespace {
+
+constexpr int failure_status = 1;
+constexpr int usage_status = 2;
+
+/// A subcommand with `--json`, and the options that it will be called with.
+template <class Options>
+std::pair<CLI::App&, Options&> add_command(CLI::App& app, const std::string& name, const std::string& summary,
+                                           int (*function)(const Options&)) {
+  const auto options = std::make_shared<Options>();
+  CLI::App& command = *app.add_subcommand(name, summary);
+  command.add_flag("--json", options->json, "Report as JSON");
+  command.callback([options, function] {
+    if (const int status = function(*options); status != 0) throw CLI::RuntimeError(status);
+  });
+  return {command, *options};
+}
+
+template <class T>
+CLI::Option* add_field(CLI::App& command, const std::string& field, std::map<std::string, std::string>& fields) {
+  const std::string flag = flag_of(field);
+  if constexpr (std::is_same_v<T, bool>) {
+    return command.add_flag_function(
+        fmt::format("{},!--no-{}", flag, flag.substr(2)),
+        [&fields, field](std::int64_t count) { fields[field] = fmt::to_string(count > 0); });
+  }
+  std::string choices = fmt::to_string(fmt::join(codegen::names<T>, ", "));
+  if (field == "dtype") choices = "bf16, fp16";
+  if (field == "weights") choices = "bf16, fp16, " + choices;
+  const auto store = [&fields, field](const std::string& text) { fields[field] = text; };
+  return command.add_option_function<std::string>(flag, store, choices)
+      ->type_name(std::is_enum_v<T> ? "NAME" : "NUMBER");
+}
+
+void add_model(CLI::App& command, ModelOptions& model, int most_models = 1) {
+  command.add_option("MODEL", model.names, "A preset, a config.json or its folder; or none, with the layer's flags")
+      ->expected(1, most_models)
+      ->allow_extra_args(most_models > 1);
+  const std::string sharding = "Sharding";
+  command.add_option("--tp", model.shard.tp, "Tensor-parallel ranks, which slice each expert")->group(sharding);
+  command.add_option("--ep", model.shard.ep, "Expert-parallel ranks, which each take a range of experts")
+      ->group(sharding);
+  command.add_option("--tp-rank", model.shard.tp_rank, "Which of them; 0 by default")->group(sharding);
+  command.add_option("--ep-rank", model.shard.ep_rank, "Which of them; 0 by default")->group(sharding);
+  const Spec spec;
+  codegen::for_each_field(spec, [&]<class T>(std::string_view field, const T&) {
+    add_field<T>(command, std::string(field), model.fields)->group("The layer (each replaces MODEL's value)");
+  });
+  command.footer(fmt::format("Presets: {}", fmt::join(models::preset_names(), ", ")));
+}
+
+void add_portable(CLI::App& command, bool& portable) {
+  command.add_flag("--portable", portable, "Use only the kernels that run on every GPU from sm_80");
+}
+
+void add_kernel_options(CLI::App& command, KernelOptions& kernels) {
+  command.add_option("--cache", kernels.cache, "The writable cache, in place of MOEJIT_CACHE_DIR")->type_name("DIR");
+  command.add_flag("--no-compile", kernels.no_compile, "Fail if a kernel is not in the cache");
+  add_portable(command, kernels.portable);
+}
+
+void add_arch(CLI::App& command, std::string& arch) {
+  command.add_option("--arch", arch, "The GPU architecture, such as sm_80 or sm_90a")->required();
+}
+
+void add_describe(CLI::App& app) {
+  auto [command, options] = add_command(app, "describe", "Print a model's distinct MoE layers", describe);
+  add_model(command, options.model);
+}
+
+void add_source(CLI::App& app) {
+  auto [command, options] = add_command(app, "source", "Print the generated CUDA source", source);
+  add_model(command, options.model);
+  add_arch(command, options.arch);
+  command.add_option("--tokens", options.tokens, "The token count")->required();
+  command.add_option("--config", options.config, "A kernel config, in place of the default");
+  add_portable(command, options.portable);
+}
+
+void add_build(CLI::App& app) {
+  auto [command, options] = add_command(app, "build", "Compile a model's kernels into the cache, without a GPU", build);
+  add_model(command, options.model);
+  add_arch(command, options.arch);
+  command.add_option("--max-tokens", options.max_tokens, "The most tokens in a call")->capture_default_str();
+  add_kernel_options(command, options.kernels);
+}
+
+int dispatch(int argc, char** argv) {
+  CLI::App app("Generates, compiles, tunes and caches Mixture-of-Experts kernels.", "moejit");
+  app.set_version_flag("--version", "moejit " MOEJIT_VERSION_TEXT);
+  app.require_subcommand(0, 1);
+  add_describe(app);
+  add_source(app);
+  add_build(app);
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");
+  } catch (const CLI::RuntimeError& status) {
+    return status.get_exit_code();
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : usage_status;
+  }
+  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "cannot write the report");
+  return 0;
+}
+
+}  // namespace
+}  // namespace moejit::cli
+
+int main(int argc, char** argv) {
+  try {
+    return moejit::cli::dispatch(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "moejit: %s\n", error.what());
+    return moejit::cli::failure_status;
+  }
+}

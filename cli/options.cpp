@@ -1,0 +1,123 @@
+#include "cli/options.hpp"
+
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "codegen/names.hpp"
+#include "codegen/spec.hpp"
+
+namespace moejit::cli {
+namespace {
+
+using Fields = std::map<std::string, std::string>;
+
+template <class T>
+T parse(const std::string& flag, const std::string& text) {
+  if constexpr (std::is_enum_v<T>) {
+    return codegen::parse_name<T>(flag, text);
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return text == "true";
+  } else {
+    T value{};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc{} || end != text.data() + text.size()) {
+      throw Failure(Fault::invalid_argument, "{} is '{}'; it must be a 32-bit {}", flag, text,
+                    std::is_integral_v<T> ? "integer" : "floating-point number");
+    }
+    return value;
+  }
+}
+
+/// On the command line native weights go by their dtype's name, so `--weights fp16` sets two fields.
+Fields with_native_weights_spelled_out(Fields fields) {
+  if (!fields.contains("weights")) return fields;
+  std::string& weights = fields["weights"];
+  std::ranges::transform(weights, weights.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  if (weights != "bf16" && weights != "fp16") return fields;
+  const std::string& dtype = fields.try_emplace("dtype", weights).first->second;
+  if (codegen::name_of(parse<DType>("--dtype", dtype)) != weights) {
+    throw Failure(Fault::invalid_argument, "--weights is {} but --dtype is {}; 16-bit weights have the layer's dtype",
+                  weights, dtype);
+  }
+  weights = "native";
+  return fields;
+}
+
+void apply(const Fields& given, models::Layer& layer) {
+  const Fields fields = with_native_weights_spelled_out(given);
+  codegen::for_each_field(layer.spec, [&]<class T>(std::string_view name, T& value) {
+    const std::string field(name);
+    if (!fields.contains(field)) return;
+    value = parse<T>(flag_of(field), fields.at(field));
+    layer.sources[field] = flag_of(given.contains(field) ? field : "weights");
+  });
+  if (layer.spec.shared_intermediate == 0 && !fields.contains("shared_gate")) {
+    layer.spec.shared_gate = false;
+    layer.sources.erase("shared_gate");
+  }
+}
+
+models::Model blank_model(const Fields& fields) {
+  std::vector<std::string> missing;
+  for (const char* field : {"experts", "top_k", "hidden", "intermediate"}) {
+    if (!fields.contains(field)) missing.push_back(flag_of(field));
+  }
+  if (!missing.empty()) {
+    throw Failure(Fault::invalid_argument, "name a preset, a config.json or its folder, or else give {}",
+                  fmt::join(missing, ", "));
+  }
+  return {.name = "custom", .model_type = {}, .layers = {models::Layer{}}};
+}
+
+}  // namespace
+
+std::string flag_of(std::string_view field) {
+  std::string flag = fmt::format("--{}", field);
+  std::ranges::replace(flag, '_', '-');
+  return flag;
+}
+
+std::vector<models::Model> resolve(const ModelOptions& options) {
+  std::vector<models::Model> found;
+  std::ranges::transform(options.names, std::back_inserter(found), models::find_model);
+  if (found.empty()) found.push_back(blank_model(options.fields));
+  for (models::Model& model : found) {
+    for (models::Layer& layer : model.layers) {
+      apply(options.fields, layer);
+      layer = models::shard(layer, options.shard);
+      codegen::check_spec(layer.spec);
+    }
+    model.layers = models::distinct(std::move(model.layers));
+  }
+  return found;
+}
+
+nlohmann::ordered_json to_json(const Spec& spec) {
+  nlohmann::ordered_json fields;
+  codegen::for_each_field(spec, [&]<class T>(std::string_view name, const T& value) {
+    nlohmann::ordered_json& field = fields[std::string(name)];
+    if constexpr (std::is_enum_v<T>) {
+      field = codegen::name_of(value);
+    } else if constexpr (std::is_floating_point_v<T>) {
+      field = parse<double>("", fmt::to_string(value));  // 1.702, not 1.7020000219345093
+    } else {
+      field = value;
+    }
+  });
+  fields["weights"] = codegen::weights_name(spec);
+  return fields;
+}
+
+void print_json(const nlohmann::ordered_json& report) {
+  // A path need not be UTF-8.
+  fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
+}
+
+runtime::Settings settings_of(const KernelOptions& options) {
+  runtime::Settings settings = runtime::settings_from_environment();
+  if (!options.cache.empty()) settings.set_cache_dir(options.cache);
+  settings.no_compile |= options.no_compile;
+  return settings;
+}
+
+}  // namespace moejit::cli

@@ -1,0 +1,126 @@
+// Runs the real program.
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "tests/scratch_folder.hpp"
+
+namespace moejit {
+namespace {
+
+using nlohmann::json;
+using testing::HasSubstr;
+
+const std::string small_layer = "--experts 8 --top-k 2 --hidden 128 --intermediate 128";
+
+class Cli : public testing::Test {
+ protected:
+  struct Result {
+    int status;
+    std::string out;
+    std::string err;
+  };
+
+  /// In a folder of its own, with no MOEJIT_ variables.
+  Result run(const std::string& arguments) {
+    const std::string command =
+        fmt::format("cd '{}' && env -u MOEJIT_CACHE_PATH -u MOEJIT_NO_COMPILE -u MOEJIT_LOG '{}' >out 2>err {}",
+                    folder.path().string(), MOEJIT_PROGRAM, arguments);
+    const int status = std::system(command.c_str());
+    return {WEXITSTATUS(status), contents("out"), contents("err")};
+  }
+
+  json report(const std::string& arguments) {
+    const Result result = run(arguments + " --json");
+    EXPECT_EQ(result.status, 0) << result.err;
+    return json::parse(result.out);
+  }
+
+  ScratchFolder folder;
+
+ private:
+  std::string contents(const std::string& name) {
+    return (std::ostringstream() << std::ifstream(folder.path() / name).rdbuf()).str();
+  }
+};
+
+TEST_F(Cli, DescribesAFolderWithEachValuesKey) {
+  std::ofstream(folder.path() / "config.json") << R"({"model_type": "glm4_moe", "num_hidden_layers": 4,
+      "n_routed_experts": 8, "num_experts_per_tok": 2, "hidden_size": 64, "moe_intermediate_size": 32,
+      "routed_scaling_factor": 2.827})";
+  const json layer = report("describe . --tp 2")["layers"].at(0);
+  EXPECT_EQ(layer["intermediate"], 16);
+  EXPECT_EQ(layer["weights"], "bf16");
+  EXPECT_EQ(layer["routed_scale"], 2.827);
+  EXPECT_EQ(layer["sources"]["intermediate"], "moe_intermediate_size / --tp");
+  EXPECT_THAT(run("describe .").out,
+              testing::AllOf(HasSubstr("layers 1-3"), testing::ContainsRegex("experts +8 +n_routed_experts")));
+}
+
+TEST_F(Cli, FlagsReplaceAPresetsValues) {
+  const json layers =
+      report("describe --weights FP16 deepseek-v4-flash --no-hash-routing --routed-scale -0.5")["layers"];
+  ASSERT_EQ(layers.size(), 1);
+  EXPECT_EQ(layers[0]["layer_indices"].size(), 43);
+  EXPECT_EQ(layers[0]["dtype"], "fp16");
+  EXPECT_EQ(layers[0]["weights"], "fp16");
+  EXPECT_EQ(layers[0]["routed_scale"], -0.5);
+  EXPECT_EQ(layers[0]["router"], "sqrtsoftplus");
+  EXPECT_EQ(report("describe qwen3.5-35b --shared-intermediate 0")["layers"][0]["shared_gate"], false);
+  EXPECT_EQ(report("describe --renormalize=false " + small_layer)["layers"][0]["renormalize"], false);
+}
+
+TEST_F(Cli, ErrorsGoToStandardErrorWithAStatus) {
+  const std::vector<std::tuple<std::string, int, std::string>> cases{
+      {"", 2, "command is required"},
+      {"explain", 2, "explain"},
+      {"describe qwen3-30b mixtral-8x7b", 2, "mixtral-8x7b"},
+      {"source qwen3-30b --tokens 1", 2, "--arch"},
+      {"describe --experts 8 --hidden 64", 1, "--top-k, --intermediate"},
+      {"describe qwen3-30b --hidden 100", 1, "hidden is 100"},
+      {"describe qwen3-30b --top-k 2x", 1, "--top-k is '2x'"},
+      {"describe qwen3-30b --router best", 1, "--router is 'best'; use one of softmax"},
+      {"describe qwen3-30b --weights bf16 --dtype fp16", 1, "--weights is bf16 but --dtype is fp16"},
+      {"describe qwen3-30b --tp 5", 1, "--tp is 5"},
+      {"describe qwen3-30b >/dev/full", 1, "cannot write"},
+      {"source qwen3-30b --arch sm_75 --tokens 1", 1, "sm_80 or newer"},
+      {"source qwen3-30b --arch sm_90a --tokens 0", 1, "--tokens is 0"},
+      {"source qwen3-30b --arch sm_90a --tokens 1 --config fast", 1, "--config is 'fast'"},
+      {"build deepseek-v3 --arch sm_90a --cache cache", 1, "weights is fp8_block"},
+  };
+  for (const auto& [arguments, status, message] : cases) {
+    const Result result = run(arguments);
+    EXPECT_EQ(result.status, status) << arguments;
+    EXPECT_EQ(result.out, "") << arguments;
+    EXPECT_THAT(result.err, HasSubstr(message));
+  }
+}
+
+TEST_F(Cli, PrintsSourceForTheLayerAndArchitecture) {
+  const std::string command = "source qwen3-30b --arch sm_90 --tokens 300";
+  const json source = report(command);
+  EXPECT_EQ(source["arch"], "sm_90a");
+  const json kernel = source["kernels"].at(0);
+  EXPECT_THAT(run(command).out, testing::AllOf(HasSubstr(kernel["source"].get<std::string>()), HasSubstr("768")));
+  EXPECT_EQ(report(command + " --config " + kernel["config"].get<std::string>())["kernels"][0]["config"],
+            kernel["config"]);
+  EXPECT_EQ(report(command + " --portable")["arch"], "sm_90");
+}
+
+TEST_F(Cli, TheSecondBuildCompilesNothing) {
+  const std::string command = "build --arch sm_90a --max-tokens 1 --cache cache " + small_layer;
+  EXPECT_EQ(run(command + " --no-compile").status, 1);
+  const json first = report(command);
+  EXPECT_GT(first["compiled"], 0);
+  EXPECT_EQ(first["cached"], 0);
+  const json second = report(command + " --no-compile");
+  EXPECT_EQ(second["compiled"], 0);
+  EXPECT_EQ(second["cached"], first["compiled"]);
+}
+
+}  // namespace
+}  // namespace moejit
