@@ -1,6 +1,7 @@
 // Source to cubins: from memory, else from the cache's layers, else from NVRTC on all usable cores. It needs no GPU.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <exception>
 #include <map>
@@ -21,6 +22,8 @@ using SharedCubin = std::shared_ptr<const Cubin>;
 /// Every kernel of every program, in order and with repeats.
 [[nodiscard]] std::vector<Source> sources_of(std::span<const codegen::Program> programs);
 
+[[nodiscard]] std::string headers_digest(std::span<const codegen::Header> headers);
+
 /// Covers the text, the template headers and the options, which name the architecture.
 [[nodiscard]] std::string cubin_key(std::string_view text, std::span<const std::string> options,
                                     std::string_view headers_digest);
@@ -34,6 +37,7 @@ class Compiler {
   struct Counts {
     int compiled = 0;
     int cached = 0;
+    int unstored = 0;  ///< Compiled, but the writable cache did not take them
   };
 
   /// It has a cubin or an error; or neither, when the deadline came before its turn.
@@ -61,15 +65,18 @@ class Compiler {
   [[nodiscard]] const cache::Store& store() const { return store_; }
 
  private:
-  struct Held {
+  /// One kernel. A thread that wants what another is compiling waits here, and does not compile it again.
+  struct Slot {
+    std::mutex mutex;
     SharedCubin cubin;
-    bool on_disk = false;
+    bool wants_storing = false;
   };
 
   std::vector<Attempt> obtain_all(std::span<const Source> sources, Clock::time_point deadline, bool keep);
-  SharedCubin obtain(const Source& source, const std::string& key, bool keep);
-  Held read_or_compile(const Source& source, const std::string& key);
-  const Nvrtc& nvrtc();
+  SharedCubin obtain(const Source& source, bool keep);
+  std::shared_ptr<Slot> slot_for(const std::string& key);
+  void read_or_compile(const Source& source, const std::string& key, Slot& slot);
+  const Nvrtc& nvrtc(std::string_view miss);
 
   Settings settings_;
   codegen::Target target_;
@@ -77,10 +84,13 @@ class Compiler {
   std::vector<std::string> options_;
   cache::Store store_;
 
-  mutable std::mutex mutex_;  // Guards what follows
+  std::atomic<int> compiled_ = 0;
+  std::atomic<int> cached_ = 0;
+  std::atomic<int> unstored_ = 0;
+
+  std::mutex mutex_;  // Guards what follows
   std::optional<Nvrtc> nvrtc_;
-  std::map<std::string, Held> held_;
-  Counts counts_;
+  std::map<std::string, std::shared_ptr<Slot>> slots_;
 };
 
 }  // namespace moejit::runtime

@@ -26,10 +26,12 @@ class Plan {
   }
 
   /// Throws a Failure for a count that the plan does not serve.
-  [[nodiscard]] const LoadedProgram& program_for(int tokens) const;
+  [[nodiscard]] std::size_t range_of(int tokens) const;
+  [[nodiscard]] const LoadedProgram& program_for(int tokens) const { return programs_[range_of(tokens)]; }
   [[nodiscard]] const codegen::Config& config_for(int tokens) const { return program_for(tokens).program().config; }
   [[nodiscard]] std::size_t workspace_bytes(int tokens) const;
 
+  [[nodiscard]] std::span<const LoadedProgram> programs() const { return programs_; }
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] const Spec& spec() const { return programs_.front().program().spec; }
   [[nodiscard]] int max_tokens() const { return max_tokens_; }
@@ -37,8 +39,8 @@ class Plan {
  private:
   Device device_;
   int max_tokens_;
-  std::vector<int> range_ends_;
   std::vector<LoadedProgram> programs_;
+  std::vector<int> range_ends_;
 };
 
 }  // namespace moejit::runtime

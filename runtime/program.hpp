@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -16,7 +17,9 @@ class LoadedProgram {
   LoadedProgram(Device device, codegen::Program program, std::vector<Kernel> kernels);
 
   /// Queues the layer, whatever context is current. It trusts `args`, and never allocates, locks or waits.
-  void run(const device::Args& args, void* workspace, CUstream stream) const;
+  /// `max_launches` stops it early, to time its first steps alone.
+  void run(const device::Args& args, void* workspace, CUstream stream,
+           int max_launches = std::numeric_limits<int>::max()) const;
 
   [[nodiscard]] const codegen::Program& program() const { return program_; }
 

@@ -13,7 +13,7 @@ namespace moejit::runtime {
 struct Settings {
   cache::Layers cache{};              ///< MOEJIT_CACHE_DIR and MOEJIT_CACHE_PATH
   bool tune = true;                   ///< MOEJIT_TUNE
-  double tune_seconds = 7;            ///< The budget of a first-use search
+  double tune_seconds = 6;            ///< The budget of a first-use search
   bool no_compile = false;            ///< MOEJIT_NO_COMPILE
   std::filesystem::path nvrtc{};      ///< MOEJIT_NVRTC: this library file and no other
   std::filesystem::path cuda_home{};  ///< CUDA_HOME

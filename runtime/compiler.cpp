@@ -1,0 +1,190 @@
+#include "runtime/compiler.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <thread>
+
+#include "cache/key.hpp"
+#include "codegen/error.hpp"
+#include "runtime/driver.hpp"
+
+namespace moejit::runtime {
+namespace {
+
+const std::string& template_headers_digest() {
+  static const std::string digest = headers_digest(codegen::template_headers());
+  return digest;
+}
+
+/// An entry's payload is the compiler's version on a line, then the cubin.
+std::string to_payload(const Cubin& cubin) { return fmt::format("{}\n", cubin.compiler_version) + cubin.bytes; }
+
+Cubin from_payload(std::string_view payload) {
+  Cubin cubin;
+  std::from_chars(payload.begin(), payload.end(), cubin.compiler_version);
+  cubin.bytes = payload.substr(payload.find('\n') + 1);
+  return cubin;
+}
+
+/// Callers' log functions need no lock of their own.
+Settings with_serial_log(Settings settings) {
+  settings.log = [log = std::move(settings.log), mutex = std::make_shared<std::mutex>()](LogLevel level,
+                                                                                         std::string_view message) {
+    const std::scoped_lock lock(*mutex);
+    log(level, message);
+  };
+  return settings;
+}
+
+std::size_t usable_cores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : std::thread::hardware_concurrency();
+}
+
+/// Starts `task(0)` to `task(count - 1)` in order. The task must not throw.
+void on_all_cores(std::size_t count, const std::function<void(std::size_t)>& task) {
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t index = next++; index < count; index = next++) task(index);
+  };
+  std::vector<std::jthread> helpers;
+  try {
+    for (std::size_t threads = std::min(count, usable_cores()); threads > 1; --threads) helpers.emplace_back(work);
+  } catch (const std::system_error&) {
+    // A container may limit threads; those that started do all the work.
+  }
+  work();
+}
+
+}  // namespace
+
+std::vector<Source> sources_of(std::span<const codegen::Program> programs) {
+  std::vector<Source> sources;
+  for (const codegen::Program& program : programs) {
+    for (const codegen::KernelSource& kernel : program.kernels) sources.push_back({kernel.name, kernel.text});
+  }
+  return sources;
+}
+
+std::string headers_digest(std::span<const codegen::Header> headers) {
+  std::vector<std::string_view> parts;
+  for (const codegen::Header& header : headers) parts.insert(parts.end(), {header.name, header.text});
+  return cache::digest(parts);
+}
+
+std::string cubin_key(std::string_view text, std::span<const std::string> options, std::string_view headers_digest) {
+  std::vector<std::string_view> parts = {"cubin 1", text, headers_digest};
+  parts.insert(parts.end(), options.begin(), options.end());
+  return cache::digest(parts);
+}
+
+Compiler::Compiler(Settings settings, const codegen::Target& target, int driver_version)
+    : settings_(with_serial_log(std::move(settings))),
+      target_(target),
+      driver_version_(driver_version),
+      options_(codegen::compile_options(target)),
+      store_(settings_.cache, settings_.log) {}
+
+std::vector<SharedCubin> Compiler::cubins(std::span<const Source> sources) {
+  std::vector<SharedCubin> result;
+  for (const Attempt& attempt : obtain_all(sources, Clock::time_point::max(), true)) {
+    if (attempt.error) std::rethrow_exception(attempt.error);
+    result.push_back(attempt.cubin);
+  }
+  return result;
+}
+
+std::vector<Compiler::Attempt> Compiler::attempt(std::span<const Source> sources, Clock::time_point deadline) {
+  return obtain_all(sources, deadline, false);
+}
+
+void Compiler::forget() {
+  const std::scoped_lock lock(mutex_);
+  slots_.clear();
+}
+
+Compiler::Counts Compiler::counts() const { return {.compiled = compiled_, .cached = cached_, .unstored = unstored_}; }
+
+std::vector<Compiler::Attempt> Compiler::obtain_all(std::span<const Source> sources, Clock::time_point deadline,
+                                                    bool keep) {
+  std::map<std::string_view, Attempt> by_text;
+  std::vector<const Source*> distinct;
+  for (const Source& source : sources) {
+    if (by_text.try_emplace(source.text).second) distinct.push_back(&source);
+  }
+  on_all_cores(distinct.size(), [&](std::size_t index) {
+    Attempt& attempt = by_text.at(distinct[index]->text);
+    try {
+      if (Clock::now() < deadline) attempt.cubin = obtain(*distinct[index], keep);
+    } catch (...) {
+      attempt.error = std::current_exception();
+    }
+  });
+  std::vector<Attempt> attempts;
+  for (const Source& source : sources) attempts.push_back(by_text.at(source.text));
+  return attempts;
+}
+
+SharedCubin Compiler::obtain(const Source& source, bool keep) {
+  const std::string key = cubin_key(source.text, options_, template_headers_digest());
+  const std::shared_ptr<Slot> slot = slot_for(key);
+  const std::scoped_lock lock(slot->mutex);
+  if (!slot->cubin) read_or_compile(source, key, *slot);
+  if (keep && slot->wants_storing) {
+    slot->wants_storing = false;
+    if (!store_.publish_entry(key, to_payload(*slot->cubin))) ++unstored_;
+  }
+  return slot->cubin;
+}
+
+std::shared_ptr<Compiler::Slot> Compiler::slot_for(const std::string& key) {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Slot>& slot = slots_[key];
+  if (!slot) slot = std::make_shared<Slot>();
+  return slot;
+}
+
+void Compiler::read_or_compile(const Source& source, const std::string& key, Slot& slot) {
+  std::string why_missed = "is not in the cache, or is damaged there";
+  const bool found = store_.find_entry(key, [&](std::string_view payload) {
+    Cubin cubin = from_payload(payload);
+    if (!driver_accepts(driver_version_, cubin.compiler_version)) {
+      why_missed = fmt::format("is cached from NVRTC {}, too new for a driver for CUDA {}",
+                               version_text(cubin.compiler_version), version_text(driver_version_));
+      return false;
+    }
+    slot.cubin = std::make_shared<const Cubin>(std::move(cubin));
+    return true;
+  });
+  if (found) {
+    ++cached_;
+    return;
+  }
+  const Clock::time_point start = Clock::now();
+  const std::string miss = fmt::format("kernel {} for {} (entry {}) {}", source.name, target_.arch(), key, why_missed);
+  slot.cubin = std::make_shared<const Cubin>(nvrtc(miss).compile(source, options_));
+  slot.wants_storing = true;
+  ++compiled_;
+  settings_.log(LogLevel::info, fmt::format("compiled {} for {} in {:.2f} s", source.name, target_.arch(),
+                                            std::chrono::duration<double>(Clock::now() - start).count()));
+}
+
+const Nvrtc& Compiler::nvrtc(std::string_view miss) {
+  if (settings_.no_compile) {
+    throw Failure(Fault::no_compiler,
+                  "{}, and compiling is turned off; fill the cache with `moejit build MODEL --arch {}`", miss,
+                  target_.arch());
+  }
+  const std::scoped_lock lock(mutex_);
+  try {
+    if (!nvrtc_) nvrtc_.emplace(settings_, target_, driver_version_);
+  } catch (const Failure& failure) {
+    throw Failure(failure.fault(), "{}, and {}", miss, failure.what());
+  }
+  return *nvrtc_;
+}
+
+}  // namespace moejit::runtime

@@ -1,0 +1,69 @@
+#include "runtime/program.hpp"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "codegen/launch.hpp"
+
+namespace moejit::runtime {
+namespace {
+
+static_assert(sizeof(device::TensorMap) == sizeof(CUtensorMap) && alignof(device::TensorMap) >= alignof(CUtensorMap));
+
+void encode(const codegen::TensorMapShape& shape, device::TensorMap& map) {
+  constexpr std::array<cuuint32_t, 4> element_strides = {1, 1, 1, 1};
+  // FLOAT_OOB_FILL_NONE is the fill with zeros.
+  check(driver().cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                        shape.sizes.size(), const_cast<void*>(shape.base), shape.sizes.data(),
+                                        shape.stride_bytes.data(), shape.box.data(), element_strides.data(),
+                                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing the weights for TMA");
+}
+
+}  // namespace
+
+LoadedProgram::LoadedProgram(Device device, codegen::Program program, std::vector<Kernel> kernels)
+    : device_(std::move(device)), program_(std::move(program)), kernels_(std::move(kernels)) {}
+
+void LoadedProgram::run(const device::Args& args, void* workspace, CUstream stream, int max_launches) const {
+  if (args.tokens == 0) return;
+  codegen::Schedule schedule = codegen::schedule(program_, args, workspace, device_.multiprocessors);
+  const ContextScope scope(device_);
+  device::TensorMaps maps{};
+  for (int i = 0; i < device::TensorMaps::count; ++i) {
+    if (schedule.maps[i].base != nullptr) encode(schedule.maps[i], maps.maps[i]);
+  }
+  // The driver copies as many of these as the kernel has.
+  void* parameters[] = {&schedule.params, &maps};
+  for (const codegen::Launch& launch :
+       std::span(schedule.launches).first(std::min(schedule.launch_count, max_launches))) {
+    kernels_[launch.kernel].launch(launch.blocks, parameters, stream, program_.target.has_dependent_launch());
+  }
+}
+
+std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
+                                         std::span<const SharedCubin> cubins) {
+  const ContextScope scope(device);
+  std::map<std::tuple<std::string_view, int, int>, Kernel> loaded;
+  std::vector<LoadedProgram> result;
+  auto cubin = cubins.begin();
+  for (const codegen::Program& program : programs) {
+    std::vector<Kernel> kernels;
+    for (const codegen::KernelSource& source : program.kernels) {
+      const auto found = loaded.try_emplace({source.text, source.threads, source.shared_bytes}, device, **cubin++,
+                                            source.name, source.threads, source.shared_bytes);
+      kernels.push_back(found.first->second);
+    }
+    result.emplace_back(device, program, std::move(kernels));
+  }
+  return result;
+}
+
+std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
+                                         Compiler& compiler) {
+  return load_programs(device, programs, compiler.cubins(sources_of(programs)));
+}
+
+}  // namespace moejit::runtime

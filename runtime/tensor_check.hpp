@@ -1,0 +1,57 @@
+// Checks described tensors one by one, and then that nothing written overlaps anything else.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "moejit/moejit.h"
+#include "moejit/spec.hpp"
+#include "templates/args.hpp"
+
+namespace moejit::runtime {
+
+/// Keeps every byte offset inside 63 bits.
+inline constexpr std::int64_t max_row_stride = 1 << 28;
+
+/// What the kernels need of one tensor. Its last axis is always without gaps.
+struct Wanted {
+  std::string_view name;
+  std::span<const std::int64_t> shape{};
+  std::span<const DType> dtypes;
+  bool contiguous = false;  ///< Otherwise its rows may be any one distance apart
+  bool vectorized = false;  ///< Every row starts at a multiple of 16 bytes
+  bool written = false;
+};
+
+class TensorCheck {
+ public:
+  explicit TensorCheck(int device) : device_(device) {}
+
+  /// The tensor as rows of its last axis.
+  device::Table admit(const moejit_tensor& tensor, const Wanted& wanted);
+  void admit_workspace(void* workspace, std::size_t bytes, std::size_t needed, int tokens);
+  void check_overlaps() const;
+
+ private:
+  /// From a tensor's first byte to just past its last.
+  struct Extent {
+    std::string_view name;
+    std::uintptr_t begin;
+    std::uintptr_t end;
+    bool written;
+  };
+
+  void add_extent(std::string_view name, const void* data, std::size_t bytes, bool written);
+
+  int device_;
+  std::array<Extent, sizeof(moejit_args) / sizeof(moejit_tensor) + 1> extents_;
+  std::size_t extent_count_ = 0;
+};
+
+/// Empty for a rank that a tensor cannot have.
+[[nodiscard]] std::span<const std::int64_t> shape_of(const moejit_tensor& tensor);
+
+}  // namespace moejit::runtime
