@@ -32,7 +32,7 @@ T parse(const std::string& flag, const std::string& text) {
 Fields with_native_weights_spelled_out(Fields fields) {
   if (!fields.contains("weights")) return fields;
   std::string& weights = fields["weights"];
-  std::ranges::transform(weights, weights.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  weights = models::lower_case(weights);
   if (weights != "bf16" && weights != "fp16") return fields;
   const std::string& dtype = fields.try_emplace("dtype", weights).first->second;
   if (codegen::name_of(parse<DType>("--dtype", dtype)) != weights) {

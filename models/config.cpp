@@ -31,7 +31,7 @@ Node outermost(const std::vector<Node>& scopes, const Names& keys) {
 Node find_model_type(const std::vector<Node>& scopes) {
   for (const Node& scope : scopes) {
     Node type = scope["model_type"];
-    if (type && find_family(type.text()) != nullptr) return type;
+    if (type && find_family(type.word()) != nullptr) return type;
   }
   Node type = scopes.front()["model_type"];
   if (!type && scopes.front()["quantization"]) {
@@ -70,7 +70,7 @@ class CommonReader {
  public:
   /// `modality` is 0 for the experts of text tokens, and 1 for those of image tokens.
   CommonReader(const std::vector<Node>& scopes, const Node& type, int modality)
-      : config_(scopes.back()), type_(type), family_(*find_family(type.text())), modality_(modality) {
+      : config_(scopes.back()), type_(type), family_(*find_family(type.word())), modality_(modality) {
     layer_.spec = family_.maths;
     read_sizes();
     read_dtype({scopes.rbegin(), scopes.rend()});
@@ -91,7 +91,7 @@ class CommonReader {
 
   int read_size(const std::string& field, const Node& key) {
     const Node node = for_modality(key, modality_);
-    if (!node) node.reject(fmt::format("a {} config must give {} under this key or an alias", type_.text(), field));
+    if (!node) node.reject(fmt::format("a {} config must give {} under this key or an alias", type_.word(), field));
     layer_.sources[field] = node.key();
     if (node.count_or(0, 1) > codegen::max_width) node.reject(fmt::format("it may be at most {}", codegen::max_width));
     return node.integer();
@@ -117,10 +117,10 @@ class CommonReader {
   void read_dtype(const std::vector<Node>& innermost_first) {
     const Node dtype = outermost(innermost_first, {"dtype", "torch_dtype"});
     layer_.sources["dtype"] = dtype ? dtype.key() : "default";
-    if (!dtype || dtype.text() == "bfloat16") return;
-    if (dtype.text() == "float16") {
+    if (!dtype || dtype.word() == "bfloat16") return;
+    if (dtype.word() == "float16") {
       layer_.spec.dtype = DType::fp16;
-    } else if (dtype.text() == "float32") {
+    } else if (dtype.word() == "float32") {
       layer_.notes.push_back(fmt::format("{} is float32; the layer takes its tensors cast to bf16.", dtype.key()));
     } else {
       dtype.reject("use bfloat16, float16 or float32");
@@ -132,7 +132,7 @@ class CommonReader {
     codegen::for_each_field(layer_.spec, [&]<class T>(std::string_view field, T& value) {
       if (std::ranges::count(family_.configurable, field) == 0) return;
       const Node node = config_.any_of(keys_of(field));
-      layer_.sources[std::string(field)] = node.is_absent() ? "default for " + type_.text() : node.key();
+      layer_.sources[std::string(field)] = node.is_absent() ? "default for " + type_.word() : node.key();
       if (node.is_absent()) return;
       if constexpr (std::is_same_v<T, bool>) {
         value = node && node.boolean();
@@ -151,22 +151,22 @@ class CommonReader {
       if (value != T{} && std::is_same_v<T, bool>) layer_.sources.try_emplace(std::string(field), type_.key());
     });
     const Node score = config_.first_of({"scoring_func", "moe_router_activation_func", "moe_router_activation"});
-    if (score && score.text() != score_name(spec.router)) {
-      score.reject(fmt::format("the router of {} scores by {}", type_.text(), score_name(spec.router)));
+    if (score && score.word() != score_name(spec.router)) {
+      score.reject(fmt::format("the router of {} scores by {}", type_.word(), score_name(spec.router)));
     }
     const Node renormalize = config_["norm_topk_prob"];
     if (renormalize && renormalize.boolean() != spec.renormalize) {
       layer_.notes.push_back(
-          fmt::format("{} is ignored, as transformers ignores it for {}.", renormalize.key(), type_.text()));
+          fmt::format("{} is ignored, as transformers ignores it for {}.", renormalize.key(), type_.word()));
     }
     const Node method = config_["topk_method"];
     if (spec.router != Router::softmax_group_max) {
       const std::string_view expected = codegen::uses_selection_bias(spec) ? "noaux_tc" : "greedy";
-      if (method && method.text() != expected) method.reject(fmt::format("{} selects by {}", type_.text(), expected));
-    } else if (!method || method.text() == "greedy") {
+      if (method && method.word() != expected) method.reject(fmt::format("{} selects by {}", type_.word(), expected));
+    } else if (!method || method.word() == "greedy") {
       spec.groups = spec.top_groups = 1;
-      layer_.sources["groups"] = layer_.sources["top_groups"] = method ? method.key() : "default for " + type_.text();
-    } else if (method.text() != "group_limited_greedy") {
+      layer_.sources["groups"] = layer_.sources["top_groups"] = method ? method.key() : "default for " + type_.word();
+    } else if (method.word() != "group_limited_greedy") {
       method.reject("use greedy or group_limited_greedy");
     }
   }
@@ -190,13 +190,13 @@ class CommonReader {
       choices = {
           {"relu2", relu2}, {"gelu", gelu}, {"gelu_pytorch_tanh", gelu_tanh}, {"gelu_new", gelu_tanh}, {"silu", silu}};
     }
-    if (!choices.contains(name.text())) {
+    if (!choices.contains(name.word())) {
       Names known;
       for (const auto& choice : choices) known.push_back(choice.first);
-      name.reject(fmt::format("with {}, use one of {}", type_.text(), fmt::join(known, ", ")));
+      name.reject(fmt::format("with {}, use one of {}", type_.word(), fmt::join(known, ", ")));
     }
-    if (choices.at(name.text()) != activation) layer_.sources["activation"] = name.key();
-    activation = choices.at(name.text());
+    if (choices.at(name.word()) != activation) layer_.sources["activation"] = name.key();
+    activation = choices.at(name.word());
     for (const auto& [key, fixed] : {std::pair{"activation_situ_beta", 4.0F}, {"activation_situ_linear_beta", 25.0F}}) {
       const Node beta = config_[key];
       if (activation == situ && beta && beta.number() != fixed)
@@ -214,7 +214,7 @@ class CommonReader {
       node.reject(fmt::format("a shared expert may be at most {} wide", codegen::max_width));
     layer_.spec.shared_intermediate = static_cast<int>(width);
     layer_.spec.shared_gate &= width > 0;
-    layer_.sources["shared_intermediate"] = node.is_absent() ? "default for " + type_.text() : node.key();
+    layer_.sources["shared_intermediate"] = node.is_absent() ? "default for " + type_.word() : node.key();
 
     const Node bias = config_[layer_.spec.router == Router::softmax_bias ? "use_bias" : "mlp_bias"];
     if (latent_key()) leave_out_shared_expert(layer_, "it sees the full width, not the latent one");
@@ -252,7 +252,7 @@ Model read_config(const Node& top, const Node& side_file) {
   const std::vector<Node> scopes = scopes_of(top);
   const Node& config = scopes.back();
   const Node type = find_model_type(scopes);
-  const Family& family = *find_family(type.text());
+  const Family& family = *find_family(type.word());
   std::vector<Layer> commons{CommonReader(scopes, type, 0).layer()};
   if (config["moe_intermediate_size"].is_list()) commons.push_back(CommonReader(scopes, type, 1).layer());
 
@@ -273,13 +273,16 @@ Model read_config(const Node& top, const Node& side_file) {
       if (kinds.numbered) layer.indices = {indices[i]};
       layer.spec.weights = formats[i].weights;
       layer.sources["weights"] = formats[i].source.empty() ? layer.sources["dtype"] : formats[i].source;
-      layer.spec.transposed &= layer.spec.weights == WeightFormat::native;
+      if (layer.spec.transposed && layer.spec.weights != WeightFormat::native) {
+        layer.spec.transposed = false;
+        layer.sources["transposed"] = layer.sources["weights"];
+      }
       layer.spec.hash_routing = kinds.kinds[indices[i]] == LayerKind::hash_routed;
       if (layer.spec.hash_routing) layer.sources["hash_routing"] = kinds.hash_source;
       if (layer.spec.activation == Activation::swiglu_step) read_layer_limit(config, indices[i], layer);
     }
   }
-  return {.name = {}, .model_type = type.text(), .layers = distinct(std::move(layers))};
+  return {.name = {}, .model_type = type.word(), .layers = distinct(std::move(layers))};
 }
 
 }  // namespace moejit::models

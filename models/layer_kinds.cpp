@@ -17,7 +17,7 @@ LayerKind routed_if(bool routed) { return routed ? LayerKind::routed : LayerKind
 
 LayerKind kind_named(const Node& entry, const Family& family) {
   if (!entry.is_text()) return routed_if(entry.boolean());
-  const std::string name = entry.text();
+  const std::string name = entry.word();
   if (name == "hash_moe") return LayerKind::hash_routed;
   const bool routed = name == "sparse" || name == "moe";
   if (!routed && name != "dense" && !family.mixer_layers) entry.reject("use dense, sparse, moe or hash_moe");

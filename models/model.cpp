@@ -1,6 +1,7 @@
 #include "models/model.hpp"
 
 #include <algorithm>
+#include <cctype>
 
 #include "codegen/error.hpp"
 #include "models/config.hpp"
@@ -20,6 +21,11 @@ Model read_model(const std::filesystem::path& path) {
   } catch (const Failure& failure) {
     throw Failure(failure.fault(), "{}: {}", file.string(), failure.what());
   }
+}
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return text;
 }
 
 std::vector<Layer> distinct(std::vector<Layer> layers) {

@@ -33,6 +33,8 @@ struct Model {
 [[nodiscard]] Model find_model(const std::string& preset_or_path);
 [[nodiscard]] std::vector<std::string> preset_names();
 
+[[nodiscard]] std::string lower_case(std::string text);
+
 /// Joins the layers whose Specs are equal.
 [[nodiscard]] std::vector<Layer> distinct(std::vector<Layer> layers);
 

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -143,6 +142,8 @@ std::string Node::text() const {
   if (!is_text()) reject("it must be a string");
   return value_->get<std::string>();
 }
+
+std::string Node::word() const { return lower_case(text()); }
 
 int Node::count_or(int fallback, int least) const {
   if (!*this) return fallback;

@@ -41,6 +41,8 @@ class Node {
   [[nodiscard]] float number() const;
   [[nodiscard]] bool boolean() const;
   [[nodiscard]] std::string text() const;
+  /// The text in lower case, for a value that is one of a few names.
+  [[nodiscard]] std::string word() const;
   /// For a count: `fallback` without a value, and a Failure below `least`.
   [[nodiscard]] int count_or(int fallback, int least = 0) const;
 

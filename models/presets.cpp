@@ -120,10 +120,8 @@ std::vector<std::string> preset_names() {
 }
 
 Model find_model(const std::string& preset_or_path) {
-  std::string name = preset_or_path;
-  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
   for (const Preset& preset : presets()) {
-    if (preset.name == name) return model_of(preset);
+    if (preset.name == lower_case(preset_or_path)) return model_of(preset);
   }
   std::error_code error;
   if (std::filesystem::exists(preset_or_path, error) || error) return read_model(preset_or_path);

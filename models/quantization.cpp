@@ -26,16 +26,16 @@ Format integer_format(const Node& bits, bool quantised_activations = false) {
 
 Format modelopt_format(const Node& algorithm) {
   static const std::map<std::string, WeightFormat> formats{
-      {"FP8", fp8_tensor},       {"FP8_PER_CHANNEL_PER_TOKEN", fp8_channel},
-      {"FP8_PB_WO", fp8_block},  {"FP8_BLOCK_SCALES", fp8_block},
-      {"W8A16", int8},           {"W8A8_SQ_PER_CHANNEL", int8_w8a8},
-      {"W4A16_AWQ", int4},       {"W4A8_AWQ", int4},
-      {"MXFP4", mxfp4},          {"W4A16_MXFP4", mxfp4},
-      {"W4A8_MXFP4_FP8", mxfp4}, {"NVFP4", nvfp4},
-      {"NVFP4_AWQ", nvfp4},      {"W4A16_NVFP4", nvfp4},
-      {"W4A8_NVFP4_FP8", nvfp4}};
-  if (!formats.contains(algorithm.text())) algorithm.reject(no_such_format);
-  return {formats.at(algorithm.text()), algorithm.key()};
+      {"fp8", fp8_tensor},       {"fp8_per_channel_per_token", fp8_channel},
+      {"fp8_pb_wo", fp8_block},  {"fp8_block_scales", fp8_block},
+      {"w8a16", int8},           {"w8a8_sq_per_channel", int8_w8a8},
+      {"w4a16_awq", int4},       {"w4a8_awq", int4},
+      {"mxfp4", mxfp4},          {"w4a16_mxfp4", mxfp4},
+      {"w4a8_mxfp4_fp8", mxfp4}, {"nvfp4", nvfp4},
+      {"nvfp4_awq", nvfp4},      {"w4a16_nvfp4", nvfp4},
+      {"w4a8_nvfp4_fp8", nvfp4}};
+  if (!formats.contains(algorithm.word())) algorithm.reject(no_such_format);
+  return {formats.at(algorithm.word()), algorithm.key()};
 }
 
 /// One of compressed-tensors' config_groups.
@@ -43,7 +43,7 @@ Format group_format(const Node& group) {
   const Node weights = group["weights"];
   if (!weights) return {native, weights.key()};
   const Node bits = weights["num_bits"];
-  if (weights["type"].text() == "int") return integer_format(bits, static_cast<bool>(group["input_activations"]));
+  if (weights["type"].word() == "int") return integer_format(bits, static_cast<bool>(group["input_activations"]));
   const Node size = weights["group_size"];
   if (bits.integer() == 4) {
     if (size.integer() != 16 && size.integer() != 32) size.reject(no_such_format);
@@ -51,9 +51,9 @@ Format group_format(const Node& group) {
   }
   if (bits.integer() != 8) bits.reject(no_such_format);
   const Node strategy = weights["strategy"];
-  if (!strategy || strategy.text() == "tensor") return {fp8_tensor, weights.key()};
-  if (strategy.text() != "channel" && strategy.text() != "block") strategy.reject(no_such_format);
-  return {strategy.text() == "block" ? fp8_block : fp8_channel, weights.key()};
+  if (!strategy || strategy.word() == "tensor") return {fp8_tensor, weights.key()};
+  if (strategy.word() != "channel" && strategy.word() != "block") strategy.reject(no_such_format);
+  return {strategy.word() == "block" ? fp8_block : fp8_channel, weights.key()};
 }
 
 Format fp8_format(const Node& settings) {
@@ -70,16 +70,17 @@ Format default_format(const Node& settings, const Node& expert_dtype) {
   const Node algorithm = settings["quant_algo"];
   if (algorithm && !settings["quantized_layers"]) return modelopt_format(algorithm);
   for (const auto& [name, group] : algorithm ? Node().members() : settings["config_groups"].members()) {
+    if (!group["targets"]) return group_format(group);
     for (const Node& target : group["targets"].items()) {
       if (target.text() == "Linear") return group_format(group);
     }
   }
-  if (expert_dtype && expert_dtype.text() == "fp4") return {mxfp4, expert_dtype.key()};
-  if (expert_dtype && expert_dtype.text() != "fp8") expert_dtype.reject(no_such_format);
+  if (expert_dtype && expert_dtype.word() == "fp4") return {mxfp4, expert_dtype.key()};
+  if (expert_dtype && expert_dtype.word() != "fp8") expert_dtype.reject(no_such_format);
   if (!settings) return {};
 
   const Node method = settings["quant_method"];
-  const std::string name = method ? method.text() : "";
+  const std::string name = method ? method.word() : "";
   if (name == "fp8") return fp8_format(settings);
   if (algorithm || settings["config_groups"]) return {native, settings.key()};
   if (name == "fbgemm_fp8") return {fp8_channel, method.key()};

@@ -155,7 +155,7 @@ TEST(Quantization, GivesEachLayerItsRealFormat) {
                        weights, more);
   };
   const std::vector<std::pair<std::string, std::string_view>> cases{
-      {R"("quant_method": "fp8")", "fp8_tensor 0,1,2,3"},
+      {R"("quant_method": "FP8")", "fp8_tensor 0,1,2,3"},
       {R"("quant_method": "fp8", "weight_block_size": [128, 128],
           "modules_to_not_convert": ["model.layers.1.mlp.experts", "model.layers.2.mlp.gate", "mtp.layers.0"])",
        "fp8_block 0,2,3; bf16 1"},
@@ -173,7 +173,7 @@ TEST(Quantization, GivesEachLayerItsRealFormat) {
        "int4 0,3; bf16 1,2"},
       {group(R"("type": "int", "num_bits": 8)", R"("targets": ["Linear"], "input_activations": {})"),
        "int8_w8a8 0,1,2,3"},
-      {group(R"("type": "float", "num_bits": 8, "strategy": "channel")"), "fp8_channel 0,1,2,3"},
+      {group(R"("type": "float", "num_bits": 8, "strategy": "channel")", R"("targets": null)"), "fp8_channel 0,1,2,3"},
       {group(R"("type": "float", "num_bits": 4, "group_size": 32)", R"("targets": ["re:.*(up|down)_proj$"])"),
        "mxfp4 0,1,2,3"},
       {group(R"("type": "float", "num_bits": 4, "group_size": 16)", R"("targets": ["re:.*attn.*"])"), "bf16 0,1,2,3"},
