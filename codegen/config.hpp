@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "codegen/names.hpp"
 #include "codegen/target.hpp"
@@ -35,6 +34,7 @@ struct Config {
   Tile up;
   Tile down;    ///< wgmma: the same as `up`
   int lag = 0;  ///< wgmma: how many row tiles the down GEMM trails the up GEMM by; 0 runs it after all of them
+  int trial = 0;
 
   friend bool operator==(const Config&, const Config&) = default;
 };

@@ -11,7 +11,7 @@ using u64 = unsigned long long;
 /// Has the values of moejit::DType.
 enum class Type : int { bf16, fp16, fp32, int32, int64 };
 
-/// Rows of the layer's dtype, each 16-byte aligned. The stride is in elements.
+/// Rows of the layer's dtype, each 16-byte aligned. The stride is in elements, and below 2^31.
 struct Rows {
   u16* data;
   i64 stride;
@@ -69,8 +69,9 @@ struct alignas(8) SortedRow {
 struct alignas(16) RowTile {
   int expert;
   int first_row;
-  int rows;
-  int finished_up_warps;  // The persistent kernel counts here, so that the down GEMM knows when to start
+  short rows;
+  short is_only_tile;     // Nothing else reads this expert's weights
+  int finished_up_tiles;  // The persistent kernel counts here, so that the down GEMM knows when to start
 };
 
 struct alignas(16) TileQueue {
@@ -94,7 +95,6 @@ struct Scratch {
 struct Params {
   Args args;
   Scratch scratch;
-  int tile_rows;  // The most rows in a RowTile
 };
 
 struct alignas(128) TensorMap {

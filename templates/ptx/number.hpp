@@ -34,6 +34,13 @@ MOEJIT_DEVICE float widen(u16 bits) {
   }
 }
 
+/// NaN if either is.
+MOEJIT_DEVICE float min_or_nan(float a, float b) {
+  float least;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(a), "f"(b));
+  return least;
+}
+
 // One instruction each. All but tanh are good to about 2^-22 and flush subnormals; tanh is good to 2^-11.
 #define MOEJIT_APPROXIMATE(name, instruction)           \
   MOEJIT_DEVICE float name(float x) {                   \

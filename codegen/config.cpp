@@ -1,0 +1,114 @@
+#include "codegen/config.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdio>
+
+#include "codegen/shape.hpp"
+#include "codegen/spec.hpp"
+
+namespace moejit::codegen {
+namespace {
+
+using Reason = std::optional<std::string>;
+
+bool is_power_of_two_in(int value, int least, int most) {
+  return value >= least && value <= most && std::has_single_bit(static_cast<unsigned>(value));
+}
+
+bool is_multiple_in(int value, int unit, int most) { return value >= unit && value <= most && value % unit == 0; }
+
+Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
+  if (spec.layout != Layout::tokens) return "the few-token kernels need the tokens layout";
+  if (spec.router == Router::sigmoid_on_input && spec.top_k > 1) {
+    return "the few-token kernels merge a token's repeated experts, which weights on the input forbid";
+  }
+  if (!is_power_of_two_in(config.tokens, tokens, 8)) return "tokens must be 1, 2, 4 or 8, and cover the range";
+  if (config.tokens * slots_per_token(spec) > 128) return "the few-token kernels take at most 128 slots";
+  for (const Tile& tile : {config.up, config.down}) {
+    if (!is_power_of_two_in(tile.rows, 16, 64) || !is_power_of_two_in(tile.depth, 32, 256) ||
+        !is_power_of_two_in(tile.warps, 2, spec.experts > 512 ? 8 : 16) || !is_multiple_in(tile.stages, 1, 16)) {
+      return "rows must be 16-64, depth 32-256 and warps 2-16, all powers of two, with 1-16 stages";
+    }
+    if (config.tokens * tile.rows / 2 > 32 * tile.warps) return "each pair of outputs needs a thread";
+  }
+  return {};
+}
+
+Reason why_not_stream(const Config& config) {
+  if (!is_multiple_in(config.tokens, 16 * token_warps(config), 128)) return "tokens must be 16, 32, 48, 64, 96 or 128";
+  for (const Tile& tile : {config.up, config.down}) {
+    if (!is_power_of_two_in(tile.rows, 32, 256) || !is_power_of_two_in(tile.depth, 32, 256) ||
+        !is_power_of_two_in(tile.warps, 1, 8) || tile.stages < 2 || tile.stages > 16) {
+      return "rows and depth must be 32-256 and warps 1-8, all powers of two, with 2-16 stages";
+    }
+    const int rows = tile.rows * token_warps(config);
+    if (tile.warps < token_warps(config) || (rows != 32 * tile.warps && rows != 64 * tile.warps)) {
+      return "each warp must have 32 or 64 rows";
+    }
+    if (config.tokens * tile.depth / 8 > 16 * 32 * tile.warps) return "a thread can gather at most 16 rows";
+  }
+  return {};
+}
+
+Reason why_not_wgmma(const Target& target, const Config& config) {
+  const Tile& tile = config.up;
+  if (!target.has_wgmma()) return fmt::format("{} has no wgmma", target.arch());
+  if (config.down != tile) return "one kernel runs both GEMMs, so their tiles must be equal";
+  if (!is_multiple_in(config.tokens, 16, 176)) return "tokens must be a multiple of 16 up to 176";
+  if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.depth != 64 || tile.stages < 2 ||
+      tile.stages > 16) {
+    return "rows must be 128 or 256, with a warp for each 32, a depth of 64 and 2-16 stages";
+  }
+  if (config.lag != 0 && config.lag < wgmma_band) return fmt::format("lag must be 0, or at least {}", wgmma_band);
+  return {};
+}
+
+}  // namespace
+
+std::string to_string(const Config& config) {
+  const auto tile = [](const Tile& t) { return fmt::format("{}x{}s{}w{}", t.rows, t.depth, t.stages, t.warps); };
+  std::string text = fmt::format("{}:t{}:{}:{}:l{}", name_of(config.family), config.tokens, tile(config.up),
+                                 tile(config.down), config.lag);
+  if (config.trial != 0) text += fmt::format(":x{}", config.trial);
+  return text;
+}
+
+std::optional<Config> parse_config(std::string_view text) {
+  const std::string_view family = text.substr(0, text.find(':'));
+  Config config{.family = static_cast<Family>(std::ranges::find(names<Family>, family) - names<Family>.begin()),
+                .up = {},
+                .down = {}};
+  Tile& up = config.up;
+  Tile& down = config.down;
+  // NOLINTNEXTLINE(cert-err34-c): the widths bound the numbers, and writing the config again checks the rest.
+  const int fields =
+      std::sscanf(std::string(text.substr(family.size())).c_str(), ":t%6d:%6dx%6ds%6dw%6d:%6dx%6ds%6dw%6d:l%6d:x%6d",
+                  &config.tokens, &up.rows, &up.depth, &up.stages, &up.warps, &down.rows, &down.depth, &down.stages,
+                  &down.warps, &config.lag, &config.trial);
+  if (fields < 10 || !is_known(config.family) || to_string(config) != text) return {};
+  return config;
+}
+
+Reason why_illegal(const Spec& spec, const Target& target, const Config& config, int tokens) {
+  // Within one of these families every tile adds up K in the same order, so all its configs give the same bits.
+  const Family invariant_family = target.has_wgmma() ? Family::wgmma : Family::stream;
+  if (spec.batch_invariant && config.family != invariant_family) {
+    return fmt::format("batch_invariant allows only the {} kernels", name_of(invariant_family));
+  }
+  if (config.family != Family::wgmma && config.lag != 0) return "only the wgmma kernel has a lag";
+  if (Reason reason = config.family == Family::few      ? why_not_few(spec, config, tokens)
+                      : config.family == Family::stream ? why_not_stream(config)
+                                                        : why_not_wgmma(target, config)) {
+    return reason;
+  }
+  for (const Step step : steps_of(spec, config.family, tokens)) {
+    if (const int bytes = shape_of(step, spec, target, config).shared_bytes; bytes > target.shared_bytes()) {
+      return fmt::format("it needs {} bytes of shared memory, and {} has {}", bytes, target.arch(),
+                         target.shared_bytes());
+    }
+  }
+  return {};
+}
+
+}  // namespace moejit::codegen

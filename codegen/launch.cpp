@@ -1,0 +1,135 @@
+#include "codegen/launch.hpp"
+
+#include <algorithm>
+
+#include "codegen/spec.hpp"
+
+namespace moejit::codegen {
+namespace {
+
+using std::int64_t;
+using std::uint64_t;
+
+int64_t slot_count(const Spec& spec, int tokens) { return int64_t{tokens} * slots_per_token(spec); }
+
+int expert_count(const Spec& spec) { return local_experts(spec) + shared_slices(spec); }
+
+/// Every sorting block reads every routing block's counts, so their number is bounded.
+int routing_blocks(int tokens) { return std::min(ceil_div(tokens, 8), 128); }
+
+/// Each expert's first row starts a tile; after that it takes a full tile to start another.
+int64_t most_row_tiles(const Spec& spec, int tokens, int tile_rows) {
+  const int64_t slots = slot_count(spec, tokens);
+  const int64_t started = std::min<int64_t>(expert_count(spec), slots);
+  return started + (slots - started) / tile_rows;
+}
+
+int weight_tiles(const Spec& spec, bool up, const Config& config) {
+  return up ? ceil_div(spec.intermediate * (is_gated(spec) ? 2 : 1), config.up.rows)
+            : ceil_div(spec.hidden, config.down.rows);
+}
+
+/// Returns the address after the last array.
+std::uintptr_t divide_workspace(const Spec& spec, int tokens, std::uintptr_t address, device::Scratch& scratch) {
+  const auto take = [&]<class T>(T*& array, int64_t count) {
+    constexpr std::uintptr_t cache_line = 128;
+    address = ceil_div(address, cache_line) * cache_line;
+    array = reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+    address += sizeof(T) * static_cast<std::size_t>(count);
+  };
+  const int64_t slots = slot_count(spec, tokens);
+  take(scratch.queue, 1);
+  take(scratch.tiles, most_row_tiles(spec, tokens, 16));
+  take(scratch.activations, slots * spec.intermediate);
+  if (spec.layout == Layout::tokens) {
+    take(scratch.rows, slots);
+    take(scratch.slot_experts, slots);
+    take(scratch.slot_ranks, slots);
+    take(scratch.block_counts, int64_t{routing_blocks(tokens)} * expert_count(spec));
+    take(scratch.slot_outputs, slots * spec.hidden);
+  }
+  return address;
+}
+
+struct WeightMatrix {
+  const void* base;
+  int columns;
+  int depth;
+  int halves;
+  int experts;
+  bool transposed = false;
+  bool interleaved = false;
+};
+
+/// The dimensions are the contiguous one, the other one of K and columns, gate or up, and the expert.
+TensorMapShape map_of(const WeightMatrix& matrix) {
+  const uint64_t columns = matrix.columns;
+  const uint64_t depth = matrix.depth;
+  const uint64_t halves = matrix.halves;
+  const uint64_t experts = matrix.experts;
+  const uint64_t expert_bytes = 2 * halves * columns * depth;
+  TensorMapShape map{matrix.base, {depth, columns, halves, experts}, {}, {64, 64, 1, 1}};
+  if (matrix.transposed) {
+    map.sizes = {columns, depth, halves, experts};
+    if (matrix.interleaved) map.sizes = {halves * columns, depth, 1, experts};
+    map.stride_bytes = {2 * halves * columns, 2 * columns, expert_bytes};
+  } else if (matrix.interleaved) {
+    map.stride_bytes = {2 * halves * depth, 2 * depth, expert_bytes};
+  } else {
+    map.stride_bytes = {2 * depth, 2 * columns * depth, expert_bytes};
+  }
+  return map;
+}
+
+std::array<TensorMapShape, device::TensorMaps::count> weight_maps(const Spec& spec, const device::Args& args) {
+  const int halves = is_gated(spec) ? 2 : 1;
+  const int experts = local_experts(spec);
+  const bool shared = spec.shared_intermediate > 0;
+  return {map_of({args.gate_up, spec.intermediate, spec.hidden, halves, experts, spec.transposed, spec.interleaved}),
+          map_of({args.down, spec.hidden, spec.intermediate, 1, experts, spec.transposed}),
+          map_of({shared ? args.shared_gate_up : nullptr, spec.shared_intermediate, spec.hidden, halves, 1}),
+          map_of({shared ? args.shared_down : nullptr, spec.hidden, spec.shared_intermediate, 1, 1})};
+}
+
+int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens, int multiprocessors) {
+  const Spec& spec = program.spec;
+  const int up = weight_tiles(spec, true, program.config);
+  const int down = weight_tiles(spec, false, program.config);
+  const int64_t row_tiles = most_row_tiles(spec, tokens, program.config.tokens);
+  switch (kernel.step) {
+    case Step::few_up: return slot_count(spec, tokens) * up;
+    case Step::few_down: return down;
+    case Step::route:
+    case Step::sort: return routing_blocks(tokens);
+    case Step::route_and_sort: return 1;
+    case Step::stream_up: return row_tiles * up;
+    case Step::stream_down: return row_tiles * down;
+    case Step::wgmma: return std::min<int64_t>(row_tiles * (up + down), multiprocessors);
+    case Step::sum: break;
+  }
+  return ceil_div<int64_t>(int64_t{tokens} * spec.hidden / 8, kernel.threads);
+}
+
+}  // namespace
+
+std::size_t workspace_bytes(const Spec& spec, int tokens) {
+  device::Scratch scratch{};
+  // This start is the one that loses most to alignment.
+  return tokens == 0 ? 0 : divide_workspace(spec, tokens, workspace_alignment, scratch) - workspace_alignment;
+}
+
+Schedule schedule(const Program& program, const device::Args& args, void* workspace, int multiprocessors) {
+  Schedule result;
+  if (args.tokens == 0) return result;
+  result.params.args = args;
+  divide_workspace(program.spec, args.tokens, reinterpret_cast<std::uintptr_t>(workspace), result.params.scratch);
+  if (program.config.family == Family::wgmma) result.maps = weight_maps(program.spec, args);
+  for (const KernelSource& kernel : program.kernels) {
+    const auto blocks = static_cast<unsigned>(blocks_of(kernel, program, args.tokens, multiprocessors));
+    result.launches[result.launch_count] = {result.launch_count, blocks};
+    ++result.launch_count;
+  }
+  return result;
+}
+
+}  // namespace moejit::codegen

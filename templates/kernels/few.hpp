@@ -1,0 +1,287 @@
+// The whole layer for up to 8 tokens in two launches. Every block routes for itself, so there is no sort and no sum.
+// An up block makes a few columns of one expert's activations; a down block makes a few output columns, over all the
+// chosen experts. Within a block each warp streams its own pieces of K, and the warps' sums meet only at the end.
+#pragma once
+
+#include "parts/activation.hpp"
+#include "parts/router.hpp"
+#include "parts/warp_mma.hpp"
+
+namespace moejit::device {
+
+template <class G, class Shape>
+class FewGemm {
+ public:
+  MOEJIT_DEVICE explicit FewGemm(const Params& params)
+      : params_(params),
+        args_(params.args),
+        shared_(shared_as<Shared, Shape::shared_bytes>()),
+        weight_tile_(ptx::block_index() % weight_tiles),
+        policy_(ptx::l2_policy(true)) {}
+
+  /// Each slot has its blocks. Where slots share an expert, the first one's blocks work for them all.
+  MOEJIT_DEVICE void up() {
+    const int slot = ptx::block_index() / weight_tiles;
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+    route(args_.tokens == 1 ? smaller(slot + 1, Layer::top_k) : Layer::top_k);
+    expert_ = shared_.slot_experts[slot];
+    bool repeated = false;
+    for (int earlier = lane_index(); earlier < slot; earlier += 32)
+      repeated |= shared_.slot_experts[earlier] == expert_;
+    if (expert_ < 0 || ptx::ballot(repeated) != 0) return;
+
+    start_weights(1);
+    start_tokens();
+    const Output mine = my_output();
+    float bias[2][2];
+    MOEJIT_UNROLL
+    for (int i = 0; i < 4; ++i) bias[i / 2][i % 2] = G::bias(args_, expert_, i / 2 % G::halves, mine.column + i % 2);
+    multiply();
+
+    if (!mine.exists || shared_.uses[0][mine.token].slot < 0) return;
+    const SortedRow use = shared_.uses[0][mine.token];
+    float results[2];
+    with_storage<G>(expert_, [&](auto storage) {
+      MOEJIT_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const auto half = [&](int which) {
+          const u32 row = Weights::template row_of<decltype(storage)>(which, mine.column % tile_columns + i);
+          return total(mine.token, row) * G::factor(expert_, use.weight) + bias[which][i];
+        };
+        results[i] = activate<Layer>(half(0), G::gated ? half(1) : 0.0F);
+      }
+    });
+    store_pair(params_.scratch.activations + i64{use.slot} * G::columns + mine.column, results);
+  }
+
+  /// It starts after the up kernel's wait, so it may route and fetch weights while that kernel still runs.
+  MOEJIT_DEVICE void down() {
+    ptx::let_next_kernel_start();
+    route(Layer::top_k);
+    if (warp_index() == 0) list_distinct_experts();
+    ptx::sync_block();
+    start_weights(shared_.expert_count);
+    ptx::wait_for_previous_kernel();
+    start_tokens();
+    const Output mine = my_output();
+    float results[2] = {};
+    if (mine.exists) add_biases_and_residual(results, mine);
+    multiply();
+
+    if (!mine.exists) return;
+    MOEJIT_UNROLL
+    for (int i = 0; i < 2; ++i) results[i] += total(mine.token, mine.column % tile_columns + i);
+    store_pair(args_.output.data + mine.token * args_.output.stride + mine.column, results);
+  }
+
+ private:
+  using Layer = typename G::Layer;
+  using Weights = WeightTile<G, Shape::rows, Shape::depth, 8>;
+  static constexpr int warps = Shape::threads / 32;
+  static constexpr int stages = Shape::stages;
+  static constexpr int slots = Shape::tokens * Layer::slots_per_token;
+  static constexpr int most_experts = G::up ? 1 : slots;
+  static constexpr int weight_tiles = G::weight_tiles(Shape::rows);
+  static constexpr int tile_columns = Shape::rows / G::halves;
+  static constexpr int pieces_per_expert = ceil_div(G::depth, Shape::depth);
+  static_assert(Shape::tokens <= 8 && Shape::tokens * tile_columns / 2 <= Shape::threads);
+
+  struct Stage {
+    Weights weights;
+    SharedTile<Shape::tokens, Shape::depth> tokens;
+  };
+  struct Shared {
+    union {
+      Stage ring[stages];
+      float sums[8][Shape::rows + 4];  // Padded against bank conflicts
+    } of_warp[warps];
+    SortedRow uses[most_experts][Shape::tokens];  // A token's first slot with that expert, or -1, and its whole weight
+    int slot_experts[slots];
+    float slot_weights[slots];
+    int experts[most_experts];
+    int expert_count;
+  };
+
+  /// The two adjacent columns that a thread finishes.
+  struct Output {
+    int token;
+    int column;
+    bool exists;
+  };
+  [[nodiscard]] MOEJIT_DEVICE Output my_output() const {
+    const int token = ptx::thread_index() / (tile_columns / 2);
+    const int column = weight_tile_ * tile_columns + 2 * (ptx::thread_index() % (tile_columns / 2));
+    return {token, column, token < args_.tokens && column < G::columns};
+  }
+
+  MOEJIT_DEVICE void route(int rounds) {
+    const int lane = lane_index();
+    for (int token = warp_index(); token < args_.tokens; token += warps) {
+      const Choice choice = choose<Layer, (G::weighted || !G::up)>(args_, token, rounds);
+      if (lane >= Layer::top_k) continue;
+      shared_.slot_experts[token * Layer::slots_per_token + lane] = local_expert<Layer>(args_, choice.id);
+      shared_.slot_weights[token * Layer::slots_per_token + lane] = choice.weight;
+      if (!G::up && ptx::block_index() == 0) report_choice(args_, token, choice);
+    }
+    // The last warps take the shared expert, since the first ones are busy.
+    for (int token = warps - 1 - warp_index(); Layer::shared_slices > 0 && token < args_.tokens; token += warps) {
+      const float weight = G::up ? 1.0F : shared_weight<Layer>(args_, token);
+      if (lane >= Layer::shared_slices) continue;
+      shared_.slot_experts[token * Layer::slots_per_token + Layer::top_k + lane] = Layer::local_experts + lane;
+      shared_.slot_weights[token * Layer::slots_per_token + Layer::top_k + lane] = weight;
+    }
+    ptx::sync_block();
+  }
+
+  MOEJIT_DEVICE void list_distinct_experts() {
+    const int used_slots = args_.tokens * Layer::slots_per_token;
+    int count = 0;
+    for (int slot = lane_index(); slot - lane_index() < used_slots; slot += 32) {
+      const int expert = slot < used_slots ? shared_.slot_experts[slot] : -1;
+      bool first = expert >= 0;
+      MOEJIT_UNROLL
+      for (int earlier = 0; earlier < slots; ++earlier)
+        first &= earlier >= slot || shared_.slot_experts[earlier] != expert;
+      const u32 firsts = ptx::ballot(first);
+      if (first) shared_.experts[count + ptx::count_bits(firsts & ((1U << lane_index()) - 1))] = expert;
+      count += ptx::count_bits(firsts);
+    }
+    if (lane_index() == 0) shared_.expert_count = count;
+  }
+
+  [[nodiscard]] MOEJIT_DEVICE int expert_at(int index) const { return G::up ? expert_ : shared_.experts[index]; }
+
+  /// Sets the first weights on their way, and while they come works out which tokens each expert serves.
+  MOEJIT_DEVICE void start_weights(int expert_count) {
+    pieces_ = expert_count * pieces_per_expert;
+    MOEJIT_NO_UNROLL
+    for (int stage = 0; stage < stages; ++stage) copy_weights(warp_index() + stage * warps, stage);
+
+    for (int i = ptx::thread_index(); i < expert_count * Shape::tokens; i += Shape::threads) {
+      const int token = i % Shape::tokens;
+      const int expert = expert_at(i / Shape::tokens);
+      SortedRow use{-1, 0.0F};
+      MOEJIT_UNROLL
+      for (int choice = Layer::slots_per_token - 1; choice >= 0; --choice) {
+        const int slot = token * Layer::slots_per_token + choice;
+        if (token < args_.tokens && shared_.slot_experts[slot] == expert)
+          use = {slot, use.weight + shared_.slot_weights[slot]};
+      }
+      shared_.uses[i / Shape::tokens][token] = use;
+    }
+    ptx::sync_block();
+  }
+
+  MOEJIT_DEVICE void start_tokens() {
+    MOEJIT_UNROLL
+    for (int stage = 0; stage < stages; ++stage) copy_tokens(warp_index() + stage * warps, stage);
+  }
+
+  MOEJIT_DEVICE Stage& my_stage(int stage) { return shared_.of_warp[warp_index()].ring[stage]; }
+
+  MOEJIT_DEVICE void copy_weights(int piece, int stage) {
+    if (piece >= pieces_) return;
+    const int expert = expert_at(piece / pieces_per_expert);
+    with_storage<G>(expert, [&](auto storage) {
+      my_stage(stage).weights.template copy<32>(storage, args_, expert, weight_tile_,
+                                                piece % pieces_per_expert * Shape::depth, policy_);
+    });
+  }
+
+  MOEJIT_DEVICE void copy_tokens(int piece, int stage) {
+    if (piece < pieces_) {
+      const RowGather<G, Shape::tokens, Shape::depth, 32> gather([&](int token) {
+        const int slot = shared_.uses[piece / pieces_per_expert][token].slot;
+        return G::up && slot >= 0 ? token : slot;
+      });
+      gather.copy(my_stage(stage).tokens, params_, piece % pieces_per_expert * Shape::depth);
+    }
+    ptx::commit_copies();
+  }
+
+  /// Leaves each warp's sums in shared memory.
+  MOEJIT_DEVICE void multiply() {
+    const int first_token = 2 * (lane_index() % 4);
+    float totals[Shape::rows / 16][4] = {};
+    int stage = 0;
+    MOEJIT_NO_UNROLL
+    for (int piece = warp_index(); piece < pieces_; piece += warps) {
+      const int index = piece / pieces_per_expert;
+      const int expert = expert_at(index);
+      float sums[Shape::rows / 16][4] = {};
+      ptx::wait_for_copies<stages - 1>();
+      ptx::sync_warp();
+      with_storage<G>(expert, [&](auto storage) {
+        multiply_stage<Layer::dtype>(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0, 8);
+      });
+      ptx::sync_warp();
+      copy_weights(piece + stages * warps, stage);
+      copy_tokens(piece + stages * warps, stage);
+      stage = stage + 1 == stages ? 0 : stage + 1;
+
+      // The column of a token that did not choose this expert holds stale bits, so it is skipped, not scaled by zero.
+      MOEJIT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const SortedRow use = shared_.uses[index][(first_token + i % 2) % Shape::tokens];
+        const float factor = G::up ? 1.0F : G::factor(expert, use.weight);
+        MOEJIT_UNROLL
+        for (int m = 0; m < Shape::rows / 16; ++m) totals[m][i] += use.slot >= 0 ? factor * sums[m][i] : 0.0F;
+      }
+    }
+
+    MOEJIT_UNROLL
+    for (int i = 0; i < Shape::rows / 4; ++i) {
+      shared_.of_warp[warp_index()].sums[first_token + i % 2][8 * (i / 2) + lane_index() / 4] = totals[i / 4][i % 4];
+    }
+    ptx::sync_block();
+  }
+
+  [[nodiscard]] MOEJIT_DEVICE float total(int token, u32 row) const {
+    float sum = 0.0F;
+    MOEJIT_UNROLL
+    for (int warp = 0; warp < warps; ++warp) sum += shared_.of_warp[warp].sums[token][row];
+    return sum;
+  }
+
+  MOEJIT_DEVICE void add_biases_and_residual(float (&results)[2], const Output& mine) const {
+    MOEJIT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (args_.residual.data != nullptr) {
+        results[i] =
+            ptx::widen<Layer::dtype>(args_.residual.data[mine.token * args_.residual.stride + mine.column + i]);
+      }
+      MOEJIT_UNROLL
+      for (int choice = 0; G::biased && choice < Layer::top_k; ++choice) {
+        const int slot = mine.token * Layer::slots_per_token + choice;
+        const int expert = shared_.slot_experts[slot];
+        const float bias = G::bias(args_, larger(expert, 0), 0, mine.column + i);
+        results[i] += expert >= 0 ? G::factor(expert, shared_.slot_weights[slot]) * bias : 0.0F;
+      }
+    }
+  }
+
+  static MOEJIT_DEVICE void store_pair(u16* destination, const float (&pair)[2]) {
+    *reinterpret_cast<u32*>(destination) = ptx::pack<Layer::dtype>(pair[0], pair[1]);
+  }
+
+  const Params& params_;
+  const Args& args_;
+  Shared& shared_;
+  int weight_tile_;
+  u64 policy_;
+  int expert_ = 0;
+  int pieces_ = 0;
+};
+
+template <class Layer, class Shape>
+MOEJIT_DEVICE void few_up(const Params& params) {
+  FewGemm<Gemm<Layer, true>, Shape>(params).up();
+}
+
+template <class Layer, class Shape>
+MOEJIT_DEVICE void few_down(const Params& params) {
+  FewGemm<Gemm<Layer, false>, Shape>(params).down();
+}
+
+}  // namespace moejit::device

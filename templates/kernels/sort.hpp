@@ -1,0 +1,198 @@
+// Routes the tokens and lists their slots in expert order, cut into row tiles. Each block takes a run of tokens. One
+// block does both steps in one launch; several need a launch between the steps, to see each other's counts.
+// The order within an expert varies from run to run, and no output depends on it.
+#pragma once
+
+#include "parts/router.hpp"
+
+namespace moejit::device {
+
+template <class Layer, class Shape>
+class Sorter {
+ public:
+  MOEJIT_DEVICE explicit Sorter(const Params& params)
+      : params_(params), shared_(shared_as<Shared, Shape::shared_bytes>()) {
+    const int run = ceil_div(params.args.tokens, ptx::block_count());
+    first_token_ = smaller(ptx::block_index() * run, params.args.tokens);
+    end_token_ = smaller(first_token_ + run, params.args.tokens);
+    for_each_expert([&](int expert) { shared_.counts[expert] = shared_.earlier[expert] = 0; });
+    ptx::sync_block();
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+  }
+
+  MOEJIT_DEVICE void route() {
+    const Args& args = params_.args;
+    const int lane = lane_index();
+    for (int token = first_token_ + warp_index(); token < end_token_; token += Shape::threads / 32) {
+      const int slot = token * Layer::slots_per_token + lane;
+      const Choice choice = choose<Layer, true>(args, token);
+      if (lane < Layer::top_k) {
+        count_slot(slot, local_expert<Layer>(args, choice.id), choice.weight);
+        report_choice(args, token, choice);
+      }
+      const float weight = shared_weight<Layer>(args, token);
+      if (lane < Layer::shared_slices) count_slot(slot + Layer::top_k, Layer::local_experts + lane, weight);
+    }
+    ptx::sync_block();
+  }
+
+  MOEJIT_DEVICE void take_callers_counts() {
+    const Args& args = params_.args;
+    const int most = Layer::layout == Layout::batched ? args.batch_rows : args.tokens;
+    for_each_expert([&](int expert) { shared_.counts[expert] = smaller(larger(args.counts[expert], 0), most); });
+    ptx::sync_block();
+  }
+
+  MOEJIT_DEVICE void publish_counts() {
+    for_each_expert([&](int expert) {
+      params_.scratch.block_counts[ptx::block_index() * experts + expert] = shared_.counts[expert];
+    });
+  }
+
+  MOEJIT_DEVICE void add_all_blocks_counts() {
+    // With fewer experts than threads, several threads share an expert's blocks.
+    constexpr int sharers = larger(Shape::threads / experts, 1);
+    for (int i = ptx::thread_index(); i < sharers * experts; i += Shape::threads) {
+      const int expert = i % experts;
+      int all = 0;
+      int earlier = 0;
+      for (int first = i / experts; first < ptx::block_count(); first += 16 * sharers) {
+        MOEJIT_UNROLL
+        for (int j = 0; j < 16; ++j) {
+          const int block = first + j * sharers;
+          const int count = block < ptx::block_count() ? params_.scratch.block_counts[block * experts + expert] : 0;
+          all += count;
+          earlier += block < ptx::block_index() ? count : 0;
+        }
+      }
+      ptx::atomic_add(&shared_.counts[expert], all);
+      ptx::atomic_add(&shared_.earlier[expert], earlier);
+    }
+    ptx::sync_block();
+  }
+
+  MOEJIT_DEVICE void sort() {
+    if (warp_index() == 0) lay_out_experts();
+    ptx::sync_block();
+    for_each_expert([&](int expert) { write_tiles(expert); });
+    if constexpr (Layer::layout == Layout::tokens) {
+      const Scratch& scratch = params_.scratch;
+      for (int slot = first_token_ * Layer::slots_per_token + ptx::thread_index();
+           slot < end_token_ * Layer::slots_per_token; slot += Shape::threads) {
+        const int expert = scratch.slot_experts[slot];
+        const SortedRow ranked = scratch.slot_ranks[slot];
+        if (expert < 0) continue;
+        scratch.rows[shared_.first_row[expert] + shared_.earlier[expert] + ranked.slot] = {slot, ranked.weight};
+      }
+    }
+  }
+
+ private:
+  static constexpr int experts = Layer::local_experts + Layer::shared_slices;
+
+  struct Shared {
+    int counts[experts];
+    int earlier[experts];  // The expert's slots in blocks before this one
+    int first_row[experts];
+    int first_tile[experts];
+  };
+
+  template <class Work>
+  static MOEJIT_DEVICE void for_each_expert(Work work) {
+    for (int expert = ptx::thread_index(); expert < experts; expert += Shape::threads) work(expert);
+  }
+
+  MOEJIT_DEVICE void count_slot(int slot, int expert, float weight) {
+    params_.scratch.slot_experts[slot] = expert;
+    params_.scratch.slot_ranks[slot] = {expert < 0 ? 0 : ptx::atomic_add(&shared_.counts[expert], 1), weight};
+  }
+
+  /// One warp's exclusive prefix sum over the experts, which stops growing at `most`. Returns the total.
+  template <class SizeOf>
+  static MOEJIT_DEVICE int scan(int* starts, int most, SizeOf size_of) {
+    constexpr int per_lane = ceil_div(experts, 32);
+    const int first = lane_index() * per_lane;
+    int sizes[per_lane];
+    int end = 0;
+    MOEJIT_UNROLL
+    for (int i = 0; i < per_lane; ++i) {
+      sizes[i] = first + i < experts ? size_of(first + i) : 0;
+      end = smaller(end + sizes[i], most);
+    }
+    MOEJIT_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = ptx::shuffle(end, larger(lane_index() - distance, 0));
+      if (lane_index() >= distance) end = smaller(end + before, most);
+    }
+    int start = ptx::shuffle(end, larger(lane_index() - 1, 0));
+    if (lane_index() == 0) start = 0;
+    MOEJIT_UNROLL
+    for (int i = 0; i < per_lane; ++i) {
+      if (first + i < experts) starts[first + i] = start;
+      start = smaller(start + sizes[i], most);
+    }
+    return ptx::shuffle(end, 31);
+  }
+
+  MOEJIT_DEVICE void lay_out_experts() {
+    const int slots = params_.args.tokens * Layer::slots_per_token;
+    scan(shared_.first_row, slots, [&](int expert) {
+      return Layer::layout == Layout::batched ? params_.args.batch_rows : shared_.counts[expert];
+    });
+    const int tiles = scan(shared_.first_tile, slots, [&](int expert) {
+      // A caller's counts may claim more rows than there are.
+      if (Layer::layout == Layout::sorted) {
+        shared_.counts[expert] = smaller(shared_.counts[expert], slots - shared_.first_row[expert]);
+      }
+      return ceil_div(shared_.counts[expert], Shape::tile_rows);
+    });
+    if (ptx::block_index() == 0 && lane_index() == 0) *params_.scratch.queue = {tiles, 0};
+  }
+
+  /// Shares an expert's rows evenly among its tiles, in units of 16: a nearly empty tile would cost a full one's
+  /// weights.
+  MOEJIT_DEVICE void write_tiles(int expert) {
+    const int count = shared_.counts[expert];
+    const int tiles = ceil_div(count, Shape::tile_rows);
+    const int units = ceil_div(count, 16);
+    for (int tile = ptx::block_index(); tile < tiles; tile += ptx::block_count()) {
+      const int first = 16 * (units / tiles * tile + smaller(tile, units % tiles));
+      const int rows = smaller(16 * (units / tiles + (tile < units % tiles ? 1 : 0)), count - first);
+      params_.scratch.tiles[shared_.first_tile[expert] + tile] = {
+          expert, shared_.first_row[expert] + first, static_cast<short>(rows), static_cast<short>(tiles == 1), 0};
+    }
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  int first_token_;
+  int end_token_;
+};
+
+template <class Layer, class Shape>
+MOEJIT_DEVICE void route(const Params& params) {
+  Sorter<Layer, Shape> sorter(params);
+  sorter.route();
+  sorter.publish_counts();
+}
+
+template <class Layer, class Shape>
+MOEJIT_DEVICE void sort(const Params& params) {
+  Sorter<Layer, Shape> sorter(params);
+  sorter.add_all_blocks_counts();
+  sorter.sort();
+}
+
+template <class Layer, class Shape>
+MOEJIT_DEVICE void route_and_sort(const Params& params) {
+  Sorter<Layer, Shape> sorter(params);
+  if constexpr (Layer::layout == Layout::tokens) {
+    sorter.route();
+  } else {
+    sorter.take_callers_counts();
+  }
+  sorter.sort();
+}
+
+}  // namespace moejit::device

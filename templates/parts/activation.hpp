@@ -1,0 +1,38 @@
+// The function between the two GEMMs.
+#pragma once
+
+#include "parts/layer.hpp"
+
+namespace moejit::device {
+
+MOEJIT_DEVICE float silu(float x) { return x * sigmoid(x); }
+
+/// (1 + tanh(y)) / 2 is sigmoid(2y), which keeps its precision where x is very negative.
+MOEJIT_DEVICE float gelu_tanh(float x) { return x * sigmoid(x * (1.0F + 0.044715F * x * x), 1.5957691216057308F); }
+
+// Unlike fminf and fmaxf these keep a NaN, so that a bad row does not pass for a good one.
+MOEJIT_DEVICE float at_most(float x, float limit) { return ptx::min_or_nan(x, limit); }
+MOEJIT_DEVICE float at_least(float x, float limit) { return -ptx::min_or_nan(-x, -limit); }
+MOEJIT_DEVICE float within(float x, float limit) { return at_least(at_most(x, limit), -limit); }
+
+/// Without a gate, `up` is ignored.
+template <class Layer>
+MOEJIT_DEVICE float activate(float x, float up) {
+  constexpr float limit = Layer::activation_limit;
+  switch (Layer::activation) {
+    case Activation::swiglu: return silu(x) * up;
+    case Activation::geglu_tanh: return gelu_tanh(x) * up;
+    case Activation::swiglu_oai:
+      return at_most(x, limit) * sigmoid(at_most(x, limit), Layer::activation_alpha) * (within(up, limit) + 1.0F);
+    case Activation::swiglu_clamp: return silu(at_most(x, limit)) * within(up, limit);
+    case Activation::swiglu_step: return at_most(silu(x), limit) * within(up, limit);
+    case Activation::situ: return 100.0F * ptx::fast_tanh(x * 0.25F) * sigmoid(x) * ptx::fast_tanh(up * 0.04F);
+    case Activation::relu2: return at_least(x, 0.0F) * x;
+    case Activation::gelu: return 0.5F * x * (1.0F + erff(x * 0.7071067811865476F));
+    case Activation::gelu_tanh: return gelu_tanh(x);
+    case Activation::silu: break;
+  }
+  return silu(x);
+}
+
+}  // namespace moejit::device

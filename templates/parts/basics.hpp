@@ -1,0 +1,66 @@
+// Small helpers that every part uses.
+#pragma once
+
+#include "ptx/number.hpp"
+
+namespace moejit::device {
+
+/// The widest load or store: eight 16-bit elements.
+struct alignas(16) Chunk {
+  u32 pairs[4];
+};
+
+/// Carries a number into a generic lambda as a type.
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+
+template <class T>
+constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+MOEJIT_DEVICE int lane_index() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) % 32); }
+MOEJIT_DEVICE int warp_index() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) / 32); }
+
+/// The generator says how many bytes it launches with.
+template <class Shared, int LaunchedBytes>
+MOEJIT_DEVICE Shared& shared_as() {
+  static_assert(sizeof(Shared) <= LaunchedBytes);
+  return *reinterpret_cast<Shared*>(ptx::shared_memory());
+}
+
+/// Every lane gets the same bits.
+MOEJIT_DEVICE float warp_sum(float value) {
+  MOEJIT_UNROLL
+  for (int distance = 16; distance > 0; distance /= 2) value += ptx::shuffle(value, lane_index() ^ distance);
+  return value;
+}
+
+template <Type T>
+MOEJIT_DEVICE float element_of(u32 pair, int index) {
+  return ptx::widen<T>(static_cast<u16>(pair >> (16 * index)));
+}
+
+template <Type T>
+MOEJIT_DEVICE float element_of(const Chunk& chunk, int index) {
+  return element_of<T>(chunk.pairs[index / 2], index % 2);
+}
+
+constexpr float log2_e = 1.4426950408889634F;
+
+MOEJIT_DEVICE float exponential(float x) { return ptx::fast_exp2(x * log2_e); }
+
+/// sigmoid(slope * x)
+MOEJIT_DEVICE float sigmoid(float x, float slope = 1.0F) {
+  return ptx::fast_reciprocal(1.0F + ptx::fast_exp2(x * (-slope * log2_e)));
+}
+
+}  // namespace moejit::device

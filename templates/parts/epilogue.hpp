@@ -1,0 +1,126 @@
+// Turns one warp's sums into rows of 16-bit output: bias, routing weight, activation, and the turn from weight-major
+// fragments to token-major stores. mma.sync and wgmma leave a warp the same fragments, so both end here.
+#pragma once
+
+#include "parts/activation.hpp"
+#include "parts/shared_tile.hpp"
+#include "ptx/mma.hpp"
+
+namespace moejit::device {
+
+/// Room to turn 16 tokens by 32 columns.
+using Staging = SharedTile<16, 32>;
+
+/// A warp finishes two blocks of 16 weight rows at a time: four groups of 8 rows. These are the groups' first columns.
+/// In a gated GEMM block 1 holds the up rows of block 0's columns; mixed storage has 8 whole columns in each block.
+struct ColumnGroups {
+  int first;
+  int block_step;
+  int half_step;
+
+  [[nodiscard]] MOEJIT_DEVICE int of(int group) const { return first + group / 2 * block_step + group % 2 * half_step; }
+};
+
+template <class G, class S>
+class Epilogue {
+ public:
+  /// Made before the main loop, which then hides the bias loads.
+  MOEJIT_DEVICE void prepare(const Args& args, int expert, ColumnGroups groups) {
+    expert_ = expert;
+    groups_ = S::mixed ? ColumnGroups{groups.first, 0, groups.block_step} : groups;
+    MOEJIT_UNROLL
+    for (int group = 0; group < 4; ++group) {
+      bias_[group] = G::bias(args, expert, G::gated ? group / 2 : 0, groups_.of(group) + lane_index() / 4);
+    }
+  }
+
+  /// `rows` describes the `count` tokens, and `first_row` is the first one's place in expert order.
+  template <int Sums>
+  MOEJIT_DEVICE void store(const Params& params, const float (&block0)[Sums], const float (&block1)[Sums],
+                           const SortedRow* rows, int first_row, int count, Staging& staging) const {
+    const int lane = lane_index();
+    const int column = groups_.of(lane % groups_out);
+    u16* const output = destination(params).data + column;
+    MOEJIT_UNROLL
+    for (int token = 0; token < 2 * Sums; token += 16) {
+      if (token >= count) break;
+      u32 pairs[2][4];
+      finish(pairs[0], &block0[token / 2], &block1[token / 2], rows + token);
+      finish(pairs[1], &block0[token / 2 + 4], &block1[token / 2 + 4], rows + token + 8);
+      if constexpr (G::gated) {
+        pairs[0][2] = pairs[1][0];
+        pairs[0][3] = pairs[1][1];
+      }
+      ptx::sync_warp();
+      MOEJIT_UNROLL
+      for (int i = 0; i < groups_out / 2; ++i) {
+        ptx::store_matrices_transposed(staging.at(8 * i + lane % 8, lane / 8), pairs[i]);
+      }
+      ptx::sync_warp();
+      MOEJIT_UNROLL
+      for (int i = 0; i < groups_out / 2; ++i) {
+        const Chunk chunk = *staging.at(8 * i + lane / 4, lane % 4);
+        const int line = token + 8 * (G::gated ? lane % 4 / 2 : i) + lane / 4;
+        const i64 row = G::up ? first_row + line : rows[line].slot;
+        if (line < count && column < G::columns)
+          *reinterpret_cast<Chunk*>(output + row * destination(params).stride) = chunk;
+      }
+    }
+  }
+
+ private:
+  using Layer = typename G::Layer;
+  static constexpr int groups_out = G::gated ? 2 : 4;
+
+  static MOEJIT_DEVICE Rows destination(const Params& params) {
+    if constexpr (G::up) return {params.scratch.activations, G::columns};
+    return Layer::layout == Layout::tokens ? Rows{params.scratch.slot_outputs, G::columns} : params.args.output;
+  }
+
+  /// Eight tokens. A lane holds two of them for one row of each group.
+  MOEJIT_DEVICE void finish(u32 (&pairs)[4], const float* block0, const float* block1, const SortedRow* rows) const {
+    float results[4][2];
+    MOEJIT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      float sums[4] = {block0[i], block0[2 + i], block1[i], block1[2 + i]};
+      if constexpr (S::mixed) part_gate_from_up(sums);
+      const float factor = G::factor(expert_, rows[2 * (lane_index() % 4) + i].weight);
+      MOEJIT_UNROLL
+      for (int group = 0; group < 4; ++group) {
+        if (G::up) sums[group] *= factor;
+        if (G::biased) sums[group] += bias_[group];
+      }
+      MOEJIT_UNROLL
+      for (int group = 0; group < groups_out; ++group) {
+        results[group][i] = G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) : sums[group] * factor;
+      }
+    }
+    MOEJIT_UNROLL
+    for (int group = 0; group < groups_out; ++group) {
+      pairs[group] = ptx::pack<Layer::dtype>(results[group][0], results[group][1]);
+    }
+  }
+
+  /// Before, even rows are gate and odd rows up. After, sums[b] and sums[2 + b] are block b's gate and up for column
+  /// lane / 4. A lane's two values go to different lanes, so each of two shuffles carries half gate and half up.
+  static MOEJIT_DEVICE void part_gate_from_up(float (&sums)[4]) {
+    const int row = lane_index() / 4;
+    const int source = row % 4 * 8 + row / 4 * 4 + lane_index() % 4;
+    float parted[4];
+    MOEJIT_UNROLL
+    for (int block = 0; block < 2; ++block) {
+      const float first = ptx::shuffle(row % 2 == 0 ? sums[2 * block] : sums[2 * block + 1], source);
+      const float second = ptx::shuffle(row % 2 == 0 ? sums[2 * block + 1] : sums[2 * block], source ^ 4);
+      parted[block] = row < 4 ? first : second;
+      parted[2 + block] = row < 4 ? second : first;
+    }
+    MOEJIT_UNROLL
+    for (int group = 0; group < 4; ++group) sums[group] = parted[group];
+  }
+
+  int expert_;
+  ColumnGroups groups_;
+  float bias_[4];
+};
+
+}  // namespace moejit::device

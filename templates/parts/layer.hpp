@@ -1,0 +1,39 @@
+// The vocabulary of the generated `Layer` struct, which holds a Spec's fields and what follows from them:
+//   gated, selection_bias, local_experts (never 0), shared_slices, slots_per_token.
+// The shared expert runs as `shared_slices` more experts, numbered after the local ones.
+#pragma once
+
+#include "parts/basics.hpp"
+
+namespace moejit::device {
+
+using DType = Type;
+
+enum class WeightFormat { native };
+
+enum class Router {
+  softmax,
+  topk_then_softmax,
+  softmax_group_max,
+  sigmoid_grouped,
+  sigmoid_bias,
+  sqrtsoftplus,
+  softmax_bias,
+  sigmoid_on_input,
+  gemma4,
+  sparsemixer,
+};
+
+enum class Activation { swiglu, geglu_tanh, swiglu_oai, swiglu_clamp, swiglu_step, situ, relu2, gelu, gelu_tanh, silu };
+
+enum class Layout { tokens, sorted, batched };
+
+template <class Layer>
+constexpr bool weighs_input = Layer::router == Router::sigmoid_on_input;
+
+template <class Layer>
+MOEJIT_DEVICE bool is_shared_slice(int expert) {
+  return Layer::shared_slices > 0 && expert >= Layer::local_experts;
+}
+
+}  // namespace moejit::device

@@ -1,0 +1,115 @@
+// Operand tiles in shared memory, and the cp.async copies that fill them.
+#pragma once
+
+#include "parts/gemm.hpp"
+#include "ptx/copy.hpp"
+
+namespace moejit::device {
+
+/// `Lines` runs of `Width` elements. Chunks are swizzled so that the same chunk of eight lines covers all the banks; at
+/// a width of 64 this is the hardware's 128-byte swizzle.
+template <int Lines, int Width>
+struct SharedTile {
+  static constexpr u32 chunks = Width / 8;
+  static_assert((chunks & (chunks - 1)) == 0);
+  Chunk data[Lines * chunks];
+
+  MOEJIT_DEVICE Chunk* at(u32 line, u32 chunk) {
+    const u32 twist = chunks >= 8 ? line % 8 : line * chunks / 8 % chunks;
+    return &data[line * chunks + (chunk ^ twist)];
+  }
+};
+
+/// `Rows` weight rows by `Depth`. Parted gate and up rows alternate in runs of `Run`.
+template <class G, int Rows, int Depth, int Run>
+struct WeightTile {
+  static constexpr int depth = Depth;
+  union {
+    SharedTile<Rows, Depth> along_depth;
+    SharedTile<Depth, Rows> along_rows;
+  };
+
+  template <class S>
+  static constexpr u32 row_of(u32 half, u32 column) {
+    return S::parted ? (column / Run * 2 + half) * Run + column % Run : column * G::halves + half;
+  }
+
+  /// Issued by `Threads` threads, a power of two. Past the edges of the weights it copies zeros.
+  template <int Threads, class S>
+  MOEJIT_DEVICE void copy(S /*storage*/, const Args& args, int expert, int weight_tile, int first_k, u64 policy) {
+    constexpr u32 chunks = (S::transposed ? Rows : Depth) / 8;
+    constexpr u32 lines = S::transposed ? Depth : Rows;
+    constexpr u32 step = Threads / chunks;
+    static_assert(step > 0 && lines % step == 0);
+    constexpr bool ragged_slice = G::Layer::shared_intermediate % G::Layer::intermediate != 0;
+    constexpr bool ragged_columns = G::columns * G::halves % Rows != 0 || (G::up && ragged_slice);
+    constexpr bool ragged_depth = G::depth % Depth != 0 || (!G::up && ragged_slice);
+
+    const ExpertWeights weights = expert_weights<G, S>(args, expert);
+    const auto column_of = [](u32 row) {
+      return static_cast<int>(S::parted ? row / (2 * Run) * Run + row % Run : row);
+    };
+    const auto offset_of = [&](u32 row, int first_column, int k) {
+      const int column = first_column + column_of(row);
+      const i64 half = S::parted && row / Run % 2 == 1 ? weights.half_stride : 0;
+      return half + (S::transposed ? i64{k} * weights.line_stride + column : i64{column} * weights.line_stride + k);
+    };
+
+    // A thread's lines differ only in bits above its first line's, so their offsets add, and fold to constants.
+    const u32 thread = static_cast<u32>(ptx::thread_index()) % Threads;
+    const u32 line = thread / chunks;
+    const u32 chunk = thread % chunks;
+    const u32 row = S::transposed ? 8 * chunk : line;
+    const int k = first_k + static_cast<int>(S::transposed ? line : 8 * chunk);
+    const int first_column = weight_tile * column_of(Rows);
+    const u16* source = weights.data + offset_of(row, first_column, k);
+    MOEJIT_UNROLL
+    for (u32 more = 0; more < lines; more += step) {
+      const u32 more_rows = S::transposed ? 0 : more;
+      const int more_k = S::transposed ? static_cast<int>(more) : 0;
+      const bool inside = (!ragged_columns || first_column + column_of(row) + column_of(more_rows) < weights.columns) &&
+                          (!ragged_depth || k + more_k < weights.depth);
+      ptx::copy_async(S::transposed ? along_rows.at(line + more, chunk) : along_depth.at(line + more, chunk),
+                      source + offset_of(more_rows, 0, more_k), inside, policy);
+    }
+  }
+};
+
+/// Gathers up to `Tokens` scattered rows into tiles, `Depth` elements at a time. A line without a row is left as it
+/// was: it reaches only its own column of the product, which nobody reads.
+template <class G, int Tokens, int Depth, int Threads>
+class RowGather {
+ public:
+  /// `row_of(line)` is a row of the GEMM's source, or -1.
+  template <class RowOf>
+  MOEJIT_DEVICE explicit RowGather(RowOf row_of) {
+    MOEJIT_UNROLL
+    for (int i = 0; i < count; ++i) rows_[i] = Tokens % step == 0 || line(i) < Tokens ? row_of(line(i)) : -1;
+  }
+
+  MOEJIT_DEVICE void copy(SharedTile<Tokens, Depth>& tile, const Params& params, int first_k) const {
+    const Rows source = source_rows<G>(params);
+    const u32 chunk = thread() % chunks;
+    const int k = first_k + 8 * static_cast<int>(chunk);
+    const auto* first = reinterpret_cast<const unsigned char*>(source.data + k);
+    const u32 stride_bytes = 2 * static_cast<u32>(source.stride);
+    MOEJIT_UNROLL
+    for (int i = 0; i < count; ++i) {
+      if (rows_[i] < 0) continue;
+      ptx::copy_async(tile.at(line(i), chunk), first + u64{stride_bytes} * static_cast<u32>(rows_[i]),
+                      G::depth % Depth == 0 || k < G::depth);
+    }
+  }
+
+ private:
+  static constexpr int chunks = Depth / 8;
+  static constexpr int step = Threads / chunks;
+  static constexpr int count = ceil_div(Tokens, step);
+
+  static MOEJIT_DEVICE u32 thread() { return static_cast<u32>(ptx::thread_index()) % Threads; }
+  static MOEJIT_DEVICE int line(int i) { return static_cast<int>(thread() / chunks) + i * step; }
+
+  int rows_[count];
+};
+
+}  // namespace moejit::device

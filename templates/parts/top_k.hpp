@@ -1,0 +1,104 @@
+// Selection by one warp. Floats become integer keys, because a warp finds an integer maximum in one instruction.
+#pragma once
+
+#include "parts/basics.hpp"
+
+namespace moejit::device {
+
+/// Keys order as their floats do. NaN ranks with -inf and -0 with +0. Key 0 is below them all, and marks what may not
+/// be chosen.
+MOEJIT_DEVICE u32 key_of(float value) {
+  const u32 bits = ptx::float_bits(fmaxf(value + 0.0F, ptx::bits_float(0xFF800000)));
+  return bits ^ (static_cast<u32>(static_cast<int>(bits) >> 31) | 0x80000000);
+}
+
+MOEJIT_DEVICE float value_of(u32 key) { return ptx::bits_float((key & 0x80000000) != 0 ? key ^ 0x80000000 : ~key); }
+
+template <int N>
+MOEJIT_DEVICE u32 largest_key(const u32 (&keys)[N]) {
+  u32 best = 0;
+  MOEJIT_UNROLL
+  for (int i = 0; i < N; ++i) best = larger(best, keys[i]);
+  return ptx::warp_max(best);
+}
+
+// In both forms keys[i] belongs to index 32 * i + lane, and lane r gets the r-th best index, ties to the lower one.
+
+/// For keys of 16-bit floats, whose low bits are free to hold the index: one reduction a round, and nothing to remove.
+template <int N>
+MOEJIT_DEVICE int top_k_of_short_keys(u32 (&keys)[N], int rounds) {
+  constexpr u32 index_mask = 2047;
+  MOEJIT_UNROLL
+  for (int i = 0; i < N; ++i) keys[i] = (keys[i] | index_mask) - (32 * i + lane_index());
+  u32 winner = 0;
+  u32 mine = index_mask;
+  MOEJIT_NO_UNROLL
+  for (int round = 0; round < rounds; ++round) {
+    // Subtracting the last winner wraps the keys below it round to the top, in order.
+    u32 wrapped[N];
+    MOEJIT_UNROLL
+    for (int i = 0; i < N; ++i) wrapped[i] = keys[i] - winner;
+    winner += largest_key(wrapped);
+    if (round == lane_index()) mine = winner;
+  }
+  return static_cast<int>(~mine & index_mask);
+}
+
+template <int N>
+MOEJIT_DEVICE int top_k_of_keys(u32 (&keys)[N], int rounds) {
+  int mine = 0;
+  MOEJIT_NO_UNROLL
+  for (int round = 0; round < rounds; ++round) {
+    u32 best = keys[0];
+    int best_index = lane_index();
+    MOEJIT_UNROLL
+    for (int i = 1; i < N; ++i) {
+      if (keys[i] > best) best_index = 32 * i + lane_index();
+      best = larger(best, keys[i]);
+    }
+    const int winner =
+        static_cast<int>(~ptx::warp_max(best == ptx::warp_max(best) ? ~static_cast<u32>(best_index) : 0));
+    MOEJIT_UNROLL
+    for (int i = 0; i < N; ++i) keys[i] = winner - lane_index() == 32 * i ? 0 : keys[i];
+    if (round == lane_index()) mine = winner;
+  }
+  return mine;
+}
+
+/// Clears the keys outside the best `Kept` of `Groups` runs of `Size` indices. A group's score is its best value, or
+/// the sum of its best two.
+template <int Groups, int Size, int Kept, bool SumOfTwo, int N>
+MOEJIT_DEVICE void keep_best_groups(u32 (&keys)[N]) {
+  const int lane = lane_index();
+  u32 scores[Groups];
+  u32 mine = 0;
+  MOEJIT_UNROLL
+  for (int group = 0; group < Groups; ++group) {
+    u32 first = 0;
+    u32 second = 0;
+    MOEJIT_UNROLL
+    for (int i = group * Size / 32; i <= ((group + 1) * Size - 1) / 32; ++i) {
+      const u32 key = static_cast<u32>(32 * i + lane - group * Size) < Size ? keys[i] : 0;
+      second = larger(second, smaller(first, key));
+      first = larger(first, key);
+    }
+    scores[group] = ptx::warp_max(first);
+    if constexpr (SumOfTwo) {
+      const bool is_best = first == scores[group];
+      const bool tied = ptx::count_bits(ptx::ballot(is_best)) > 1;
+      const u32 runner_up = ptx::warp_max(is_best ? second : first);
+      scores[group] = key_of(value_of(scores[group]) + value_of(tied ? scores[group] : runner_up));
+    }
+    if (lane == group) mine = scores[group];
+  }
+  int rank = 0;
+  MOEJIT_UNROLL
+  for (int group = 0; group < Groups; ++group) rank += scores[group] > mine || (scores[group] == mine && group < lane);
+  const u32 kept = ptx::ballot(rank < Kept);
+  MOEJIT_UNROLL
+  for (int i = 0; i < N; ++i) {
+    if ((kept >> (static_cast<u32>(32 * i + lane) / Size % 32) & 1) == 0) keys[i] = 0;
+  }
+}
+
+}  // namespace moejit::device
