@@ -1,0 +1,109 @@
+// The plain layer in every form that a call can take. These cases share their kernels.
+#include <gtest/gtest.h>
+
+#include <cstring>
+
+#include "reference/layer.hpp"
+#include "tests/cases/table.hpp"
+
+namespace moejit::cases {
+namespace {
+
+void check_token_counts(const Layer& layer) {
+  for (const int tokens : {1, 2, 4, 7, 33, plain_tokens}) layer.check(layer.call(tokens));
+}
+
+void check_no_tokens(const Layer& layer) {
+  Call call = layer.call(0);
+  call.gate_up = call.down = {};
+  EXPECT_NO_THROW(std::ignore = layer.run(call));
+}
+
+void check_table_types(const Layer& layer) {
+  for (const bool supplied_ids : {false, true}) {
+    for (const DType floats : {DType::bf16, DType::fp16, DType::fp32}) {
+      const DType integers = floats == DType::fp16 ? DType::int32 : DType::int64;
+      layer.check(
+          layer.call(5, {.floats = floats, .integers = integers, .supplied_ids = supplied_ids, .padded = true}));
+    }
+  }
+}
+
+void check_residual(const Layer& layer) {
+  Call call = layer.call(9, {.padded = true, .residual = true});
+  call.chosen_ids = call.chosen_weights = {};
+  const Call apart = layer.check(call);
+  call.output = std::exchange(call.residual, {});
+  call.residual_is_output = true;
+  expect_same_bits(layer.check(call).output, apart.output, apart.output.rows);
+}
+
+void check_one_busy_expert(const Layer& layer) {
+  Call call = layer.call(plain_tokens, {.supplied_ids = true});
+  call.ids.fill_rows({5});
+  layer.check(call);
+}
+
+void check_bits_ignore_stale_buffers(const Layer& layer) {
+  for (const int tokens : {1, 33}) {
+    Call call = layer.call(tokens);
+    const Call first = layer.check(call);
+    for (const unsigned char byte : {0x7F, 0x00}) {
+      call.workspace_byte = byte;
+      std::ranges::fill(call.output.bytes, byte);
+      expect_same_bits(layer.run(call).output, first.output, first.output.rows);
+    }
+  }
+}
+
+/// With gates of 32 the SiLU is the identity, and every sum is a small multiple of 32 that no rounding changes.
+void check_small_integers_are_exact(const Layer& layer) {
+  const Spec& spec = layer.program.spec;
+  Call call = layer.call(40, {.supplied_ids = true});
+  call.weights.fill_rows({1});
+  call.input.fill_from({-1, 0, 0, 1}, 1);
+  call.gate_up.fill_from({-1, 0, 0, 0, 0, 0, 0, 1}, 2);
+  call.down.fill_from({-1, 0, 0, 0, 0, 0, 0, 1}, 3);
+  for (int token = 0; token < call.input.rows; ++token) call.input.set(token, 0, 1);
+  for (int row = 0; row < call.gate_up.rows; ++row) {
+    if (row / spec.intermediate % 2 == 1) continue;
+    call.gate_up.set_row(row, {0});
+    call.gate_up.set(row, 0, 32);
+  }
+  const Call result = layer.check(call);
+  for (int row = 0; row < call.input.rows; ++row) {
+    std::vector<double> exact = reference::output_rows(spec, call.host_args(), {&row, 1}, std::memcpy).front();
+    for (double& value : exact) value = std::round(value);
+    ASSERT_EQ(result.output.row(row), exact) << "in row " << row;
+  }
+}
+
+/// Long enough in both K loops that every ring of stages goes round several times, and ragged at every edge.
+void add_pipeline_cases(Table& table) {
+  const auto check = [](const Layer& layer) { layer.check(layer.call(layer.max_tokens)); };
+  table.add("LongHidden", {.experts = 3, .top_k = 2, .hidden = 2120, .intermediate = 72}, 40, each_family_and_target,
+            check);
+  table.add("LongIntermediate", {.experts = 3, .top_k = 2, .hidden = 136, .intermediate = 1160, .dtype = DType::fp16},
+            40, each_family, check);
+  table.add("ManyTokens", {.experts = 20, .top_k = 3, .hidden = 64, .intermediate = 32}, 1100, sorting_families, check);
+}
+
+}  // namespace
+
+void add_basic_cases(Table& table) {
+  table.add("Plain", plain, plain_tokens, each_family_and_target, check_token_counts);
+  table.add("NoTokens", plain, plain_tokens, each_family, check_no_tokens);
+  table.add("TableTypes", plain, plain_tokens, each_family, check_table_types);
+  table.add("Residual", plain, plain_tokens, each_family, check_residual);
+  table.add("OneBusyExpert", plain, plain_tokens, each_family, check_one_busy_expert);
+  table.add("StaleBuffers", plain, plain_tokens, each_family_and_target, check_bits_ignore_stale_buffers);
+  table.add("SmallIntegers", plain, plain_tokens, each_family_and_target, check_small_integers_are_exact);
+  add_pipeline_cases(table);
+  table.add("Sanitizer",
+            {.experts = 5, .top_k = 2, .hidden = 328, .intermediate = 72, .down_bias = true, .shared_intermediate = 40},
+            plain_tokens, each_family_and_target, [](const Layer& layer) {
+              for (const int tokens : {3, plain_tokens}) layer.check(layer.call(tokens, {.residual = true}));
+            });
+}
+
+}  // namespace moejit::cases

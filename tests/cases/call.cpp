@@ -1,0 +1,151 @@
+#include "tests/cases/call.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "codegen/spec.hpp"
+
+namespace moejit::cases {
+namespace {
+
+constexpr int vocabulary = 50;
+
+class Generator {
+ public:
+  explicit Generator(std::uint64_t seed) : random_(seed) {}
+
+  Tensor normal(DType type, int rows, int columns, double deviation, double mean = 0, int padding = 0) {
+    std::normal_distribution<> distribution(mean, deviation);
+    std::vector<double> values(std::min(4096, 4 * rows * columns + 1));
+    for (double& value : values) value = distribution(random_);
+    Tensor tensor(type, rows, columns, padding);
+    tensor.fill_from(values, random_());
+    return tensor;
+  }
+
+  /// Each row has distinct values from [0, limit).
+  Tensor distinct(DType type, int rows, int columns, int limit, int padding = 0) {
+    Tensor tensor(type, rows, columns, padding);
+    std::vector<double> values(limit);
+    std::iota(values.begin(), values.end(), 0);
+    for (int row = 0; row < rows; ++row) {
+      std::ranges::shuffle(values, random_);
+      tensor.set_row(row, values);
+    }
+    return tensor;
+  }
+
+  Tensor counts(int experts, int most) {
+    Tensor tensor(DType::int32, 1, experts);
+    tensor.fill([&](int, int) { return std::uniform_int_distribution(0, most)(random_); });
+    return tensor;
+  }
+
+ private:
+  std::mt19937_64 random_;
+};
+
+void add_experts(Call& call, double gain, Generator& random) {
+  const Spec& spec = call.spec;
+  const auto matrices = [&](int count, int outputs, int inputs, double scale, bool transposed) {
+    return random.normal(spec.dtype, count * (transposed ? inputs : outputs), transposed ? outputs : inputs,
+                         scale / std::sqrt(inputs));
+  };
+  const int experts = codegen::local_experts(spec);
+  const int halves = codegen::is_gated(spec) ? 2 : 1;
+  call.gate_up = matrices(experts, halves * spec.intermediate, spec.hidden, gain, spec.transposed);
+  call.down = matrices(experts, spec.hidden, spec.intermediate, 1 / gain, spec.transposed);
+  if (spec.gate_up_bias) call.gate_up_bias = random.normal(spec.dtype, experts, halves * spec.intermediate, 0.5);
+  if (spec.down_bias) call.down_bias = random.normal(spec.dtype, experts, spec.hidden, 0.5);
+  if (spec.shared_intermediate == 0) return;
+  call.shared_gate_up = matrices(1, halves * spec.shared_intermediate, spec.hidden, gain, false);
+  call.shared_down = matrices(1, spec.hidden, spec.shared_intermediate, 1 / gain, false);
+  if (spec.shared_gate) call.shared_gate = matrices(1, 1, spec.hidden, 1, false);
+}
+
+void add_routing(Call& call, int tokens, const Form& form, Generator& random) {
+  const Spec& spec = call.spec;
+  const int padding = form.padded ? 3 : 0;
+  if (form.supplied_ids) call.weights = random.normal(form.floats, tokens, spec.top_k, 0.1, 0.6, padding);
+  if (spec.layout != Layout::tokens) {
+    const int experts = codegen::local_experts(spec);
+    call.counts = random.counts(experts, (spec.layout == Layout::sorted ? 2 : 1) * tokens / experts);
+    return;
+  }
+  if (spec.expert_map) {
+    // The experts that are held elsewhere keep values past the local ones, or get -1.
+    call.expert_map = random.distinct(DType::int32, 1, spec.experts, spec.experts);
+    call.expert_map.fill([&](int, int id) {
+      const double local = call.expert_map.get(0, id);
+      return local < codegen::local_experts(spec) || id % 2 == 0 ? local : -1;
+    });
+  }
+  if (form.supplied_ids) {
+    call.ids = random.distinct(form.integers, tokens, spec.top_k, spec.experts, padding);
+    return;
+  }
+  call.logits = random.normal(form.floats, tokens, spec.experts, 1, 0, padding);
+  call.chosen_ids = Tensor(form.integers, tokens, spec.top_k, padding);
+  call.chosen_weights = Tensor(DType::fp32, tokens, spec.top_k, padding);
+  if (codegen::uses_selection_bias(spec)) call.selection_bias = random.normal(form.floats, 1, spec.experts, 0.1);
+  if (spec.router == Router::gemma4) call.expert_scales = random.normal(form.floats, 1, spec.experts, 0.2, 1);
+  if (!spec.hash_routing) return;
+  call.token_ids = random.distinct(form.integers, tokens, 1, vocabulary, padding);
+  call.hash_table = random.distinct(form.integers, vocabulary, spec.top_k, spec.experts, padding);
+}
+
+}  // namespace
+
+Call::Call(const Spec& spec, int tokens, const Form& form) : spec(spec) {
+  Generator random(form.seed);
+  add_experts(*this, form.gain, random);
+  add_routing(*this, tokens, form, random);
+  const int padding = form.padded ? 8 : 0;
+  input = random.normal(spec.dtype, tokens, spec.hidden, 1, 0, padding);
+  if (form.residual) residual = random.normal(spec.dtype, tokens, spec.hidden, 0.5, 0, 2 * padding);
+  output = Tensor(spec.dtype, tokens, spec.hidden, 3 * padding);
+}
+
+device::Args Call::args(const Place& place) {
+  const auto at = [&](const char* name, Tensor& tensor, bool is_output = false) {
+    return tensor.bytes.empty() ? nullptr : place(name, tensor, is_output);
+  };
+  const auto table = [&](const char* name, Tensor& tensor, bool is_output = false) {
+    return device::Table{at(name, tensor, is_output), tensor.stride, static_cast<device::Type>(tensor.type)};
+  };
+  const auto numbers = [&](const char* name, Tensor& tensor, bool is_output = false) {
+    return static_cast<device::u16*>(at(name, tensor, is_output));
+  };
+  const device::Rows output_rows{numbers("output", output, true), output.stride};
+  return {.tokens = input.rows,
+          .logits = table("logits", logits),
+          .ids = table("ids", ids),
+          .weights = table("weights", weights),
+          .input = {numbers("input", input), input.stride},
+          .output = output_rows,
+          .residual = residual_is_output ? output_rows : device::Rows{numbers("residual", residual), residual.stride},
+          .gate_up = numbers("gate_up", gate_up),
+          .down = numbers("down", down),
+          .gate_up_bias = numbers("gate_up_bias", gate_up_bias),
+          .down_bias = numbers("down_bias", down_bias),
+          .shared_gate_up = numbers("shared_gate_up", shared_gate_up),
+          .shared_down = numbers("shared_down", shared_down),
+          .shared_gate = numbers("shared_gate", shared_gate),
+          .selection_bias = table("selection_bias", selection_bias),
+          .expert_scales = table("expert_scales", expert_scales),
+          .token_ids = table("token_ids", token_ids),
+          .hash_table = table("hash_table", hash_table),
+          .vocabulary = hash_table.rows,
+          .expert_map = static_cast<int*>(at("expert_map", expert_map)),
+          .counts = static_cast<int*>(at("counts", counts)),
+          .batch_rows = spec.layout == Layout::batched ? input.rows / codegen::local_experts(spec) : 0,
+          .chosen_ids = table("chosen_ids", chosen_ids, true),
+          .chosen_weights = table("chosen_weights", chosen_weights, true)};
+}
+
+device::Args Call::host_args() {
+  return args([](const char*, Tensor& tensor, bool) { return tensor.bytes.data(); });
+}
+
+}  // namespace moejit::cases

@@ -1,0 +1,39 @@
+// The tensors of one call, on the host.
+#pragma once
+
+#include "templates/args.hpp"
+#include "tests/cases/tensor.hpp"
+
+namespace moejit::cases {
+
+/// What varies between random calls of one spec and size.
+struct Form {
+  std::uint64_t seed = 0;
+  DType floats = DType::fp32;     ///< Of logits, routing weights, selection bias and expert scales
+  DType integers = DType::int32;  ///< Of ids and of the hash table
+  bool supplied_ids = false;      ///< In place of logits. In the sorted and batched layouts, row weights
+  bool padded = false;            ///< Strides are longer than rows
+  bool residual = false;
+  double gain = 1.5;  ///< The deviation of gate and up before the activation
+};
+
+/// The fields are those of device::Args. The outputs hold what the call finds in them, and after a run what it left.
+struct Call {
+  /// Random, with a result of about unit size.
+  Call(const Spec& spec, int tokens, const Form& form = {});
+
+  /// Gives the address at which kernels find a tensor that is present.
+  using Place = std::function<void*(const char* name, Tensor& tensor, bool is_output)>;
+  [[nodiscard]] device::Args args(const Place& place);
+  [[nodiscard]] device::Args host_args();
+
+  Spec spec;
+  Tensor logits, ids, weights, input, residual;
+  Tensor gate_up, down, gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate;
+  Tensor selection_bias, expert_scales, token_ids, hash_table, expert_map, counts;
+  Tensor output, chosen_ids, chosen_weights;
+  bool residual_is_output = false;
+  unsigned char workspace_byte = nan_byte;
+};
+
+}  // namespace moejit::cases

@@ -1,0 +1,120 @@
+#include "tests/cases/layer.hpp"
+
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <numeric>
+
+#include "codegen/launch.hpp"
+#include "codegen/spec.hpp"
+#include "reference/layer.hpp"
+#include "reference/number.hpp"
+
+namespace moejit::cases {
+namespace {
+
+constexpr int most_reported_rows = 4;
+constexpr double weight_tolerance = 1e-4;
+
+bool expect_choice(const Call& result, int row, const std::vector<reference::Choice>& choices) {
+  std::vector<double> ids;
+  std::vector<double> weights;
+  bool right = true;
+  for (int slot = 0; slot < result.spec.top_k; ++slot) {
+    const auto [id, weight] = choices[slot];
+    const double chosen = result.chosen_ids.get(row, slot);
+    const bool both_skipped = (id < 0 || id >= result.spec.experts) && (chosen < 0 || chosen >= result.spec.experts);
+    const double miss = std::abs(result.chosen_weights.get(row, slot) - weight);
+    right = right && (chosen == ids.emplace_back(id) || both_skipped);
+    right = right && miss <= weight_tolerance * std::abs(weights.emplace_back(weight)) + 1e-30;
+  }
+  EXPECT_TRUE(right) << fmt::format("row {} chose {} with {}, not {} with {}", row, result.chosen_ids.row(row),
+                                    result.chosen_weights.row(row), ids, weights);
+  return right;
+}
+
+/// The bytes between rows, and the rows that `is_written` leaves out, must be as they were.
+void expect_rest_untouched(const Tensor& after, Tensor before, const std::function<bool(int)>& is_written) {
+  for (int row = 0; row < after.rows; ++row) {
+    const std::span written = after.row_bytes(row);
+    if (is_written(row)) std::ranges::copy(written, before.bytes.begin() + (written.data() - after.bytes.data()));
+  }
+  const auto changed = std::ranges::mismatch(after.bytes, before.bytes).in1 - after.bytes.begin();
+  EXPECT_EQ(changed, std::ssize(after.bytes)) << "this byte of an output should have been left alone";
+}
+
+}  // namespace
+
+bool expect_row_near(int row, const std::vector<double>& actual, const std::vector<double>& expected) {
+  const double norm = std::sqrt(std::inner_product(expected.begin(), expected.end(), expected.begin(), 0.0));
+  double squares = 0;
+  std::vector<std::size_t> far_columns;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    const double miss = std::abs(actual[i] - expected[i]);
+    squares += miss * miss;
+    if (!(miss <= 4 * reference::row_tolerance * norm / std::sqrt(expected.size()))) far_columns.push_back(i);
+  }
+  if (std::sqrt(squares) <= reference::row_tolerance * norm) return true;
+  std::string message = fmt::format("row {} has relative error {:.3g}", row, std::sqrt(squares) / norm);
+  if (!far_columns.empty()) {
+    const std::size_t first = far_columns.front();
+    message += fmt::format("; {} of {} columns are far off, from {} ({:.4g}, not {:.4g}) to {}", far_columns.size(),
+                           expected.size(), first, actual[first], expected[first], far_columns.back());
+  }
+  ADD_FAILURE() << message;
+  return false;
+}
+
+void expect_same_bits(const Tensor& actual, const Tensor& expected, int rows) {
+  for (int row = 0; row < rows; ++row) {
+    ASSERT_TRUE(std::ranges::equal(actual.row_bytes(row), expected.row_bytes(row)))
+        << "row " << row << " has other bits";
+  }
+}
+
+Call Layer::call(int tokens, const Form& form) const {
+  const int unit = program.spec.layout == Layout::batched ? codegen::local_experts(program.spec) : 1;
+  return {program.spec, std::min(tokens, max_tokens) / unit * unit, form};
+}
+
+Call Layer::run(Call call) const {
+  std::vector<std::shared_ptr<void>> buffers;
+  std::vector<std::pair<Tensor*, void*>> outputs;
+  const device::Args args = call.args([&](const char* name, Tensor& tensor, bool is_output) {
+    void* data = buffers.emplace_back(machine->allocate(name, tensor.bytes.size(), is_output)).get();
+    machine->copy(data, tensor.bytes.data(), tensor.bytes.size());
+    if (is_output) outputs.emplace_back(&tensor, data);
+    return data;
+  });
+  std::shared_ptr<void> workspace;
+  if (const std::size_t bytes = codegen::workspace_bytes(call.spec, args.tokens); bytes > 0) {
+    workspace = machine->allocate("workspace", bytes, true);
+    machine->fill(workspace.get(), call.workspace_byte, bytes);
+  }
+  machine->run(program, args, workspace.get());
+  for (const auto& [tensor, data] : outputs) machine->copy(tensor->bytes.data(), data, tensor->bytes.size());
+  return call;
+}
+
+Call Layer::check(Call call, const std::set<int>& unchecked_rows) const {
+  SCOPED_TRACE(fmt::format("{} tokens with {}", call.input.rows, codegen::to_string(program.config)));
+  Call result = run(call);
+  const device::Args args = call.host_args();
+  std::vector<int> rows(args.tokens);
+  std::iota(rows.begin(), rows.end(), 0);
+  const auto expected = reference::output_rows(call.spec, args, rows, std::memcpy);
+
+  int wrong_rows = 0;
+  for (const int row : rows) {
+    if (unchecked_rows.contains(row) || expected[row].empty() || wrong_rows == most_reported_rows) continue;
+    const bool chose_right = call.chosen_ids.bytes.empty() ||
+                             expect_choice(result, row, reference::route(call.spec, args, row, std::memcpy));
+    if (!chose_right || !expect_row_near(row, result.output.row(row), expected[row])) ++wrong_rows;
+  }
+  expect_rest_untouched(result.output, call.output, [&](int row) { return !expected[row].empty(); });
+  expect_rest_untouched(result.chosen_ids, call.chosen_ids, [](int) { return true; });
+  expect_rest_untouched(result.chosen_weights, call.chosen_weights, [](int) { return true; });
+  return result;
+}
+
+}  // namespace moejit::cases

@@ -1,0 +1,134 @@
+// Seeded random specs, token counts and tiles.
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "codegen/spec.hpp"
+#include "tests/cases/table.hpp"
+
+namespace moejit::cases {
+namespace {
+
+constexpr int default_case_count = 30;
+constexpr int tile_changes = 24;
+
+class Dice {
+ public:
+  explicit Dice(int seed) : random_(seed) {}
+  int between(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
+  bool one_in(int count) { return between(1, count) == 1; }
+  template <class Enum>
+  Enum any() {
+    return static_cast<Enum>(random_() % codegen::names<Enum>.size());
+  }
+
+ private:
+  std::mt19937 random_;
+};
+
+Spec any_spec(Dice& dice, codegen::Family family) {
+  Spec spec{.experts = dice.between(1, 40),
+            .top_k = dice.between(1, 6),
+            .hidden = 8 * dice.between(8, 50),
+            .intermediate = 8 * dice.between(4, 36),
+            .dtype = dice.one_in(2) ? DType::bf16 : DType::fp16,
+            .router = dice.any<Router>(),
+            .renormalize = dice.one_in(2),
+            .routed_scale = dice.one_in(2) ? 1 : 2.5F,
+            .hash_routing = dice.one_in(10),
+            .activation = dice.any<Activation>(),
+            .activation_limit = 2,
+            .interleaved = dice.one_in(3),
+            .transposed = dice.one_in(3),
+            .gate_up_bias = dice.one_in(3),
+            .down_bias = dice.one_in(3),
+            .shared_intermediate = dice.one_in(2) ? 0 : 8 * dice.between(1, 40),
+            .shared_gate = dice.one_in(3),
+            .local_experts = dice.one_in(3) ? dice.between(1, 20) : 0,
+            .expert_map = dice.one_in(5)};
+  if (spec.router == Router::softmax_group_max || spec.router == Router::sigmoid_grouped) {
+    spec.groups = dice.between(1, 5);
+    spec.top_groups = dice.between(1, spec.groups);
+    spec.experts = spec.groups * dice.between(2, 9);
+  }
+  if (!spec.expert_map) spec.first_expert = dice.between(0, spec.local_experts);
+  if (family != codegen::Family::few && dice.one_in(4)) {
+    spec.layout = dice.one_in(2) ? Layout::sorted : Layout::batched;
+    spec.top_k = 1;
+  }
+  return spec;
+}
+
+Spec buildable_spec(Dice& dice, codegen::Family family) {
+  while (true) {
+    const Spec spec = any_spec(dice, family);
+    try {
+      codegen::check_buildable(spec, 1);
+      return spec;
+    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): draw again
+    }
+  }
+}
+
+/// Wanders from a candidate to a config that is legal, but that the tuner may never try.
+codegen::Config nearby_config(Dice& dice, const Layer& layer) {
+  codegen::Config config = layer.program.config;
+  for (int change = 0; change < tile_changes; ++change) {
+    codegen::Config next = config;
+    codegen::Tile& tile = next.family == codegen::Family::wgmma || dice.one_in(2) ? next.up : next.down;
+    const std::array fields{&next.tokens, &next.lag, &tile.rows, &tile.depth, &tile.stages, &tile.warps};
+    int& field = *fields[dice.between(0, fields.size() - 1)];
+    field = std::array{field / 2, field * 2, field - 1, field + 1, field - 8, field + 8}[dice.between(0, 5)];
+    if (next.family == codegen::Family::wgmma) next.down = next.up;
+    if (!codegen::why_illegal(layer.program.spec, layer.program.target, next, layer.max_tokens)) config = next;
+  }
+  return config;
+}
+
+std::vector<Layer> random_layer(int seed, const codegen::Target& target, const Kernels& kernels) {
+  Dice dice(seed);
+  const Spec spec = buildable_spec(dice, kernels.family);
+  const int tokens = kernels.family == codegen::Family::few ? dice.between(1, 16) : dice.between(40, 200);
+  Layer layer = make_layer(spec, target, kernels, tokens, dice.between(0, 1000));
+  if (dice.one_in(2)) {
+    layer.program = codegen::generate(spec, layer.program.target, nearby_config(dice, layer), layer.max_tokens);
+  }
+  return {layer};
+}
+
+void check_random_calls(int seed, const Layer& layer) {
+  std::string fields;
+  codegen::for_each_field(layer.program.spec, [&]<class T>(const char* name, const T& value) {
+    if constexpr (std::is_enum_v<T>) {
+      fields += fmt::format("{}={} ", name, codegen::name_of(value));
+    } else if (value != T{}) {
+      fields += fmt::format("{}={} ", name, value);
+    }
+  });
+  SCOPED_TRACE(fields);
+  Dice dice(-seed);
+  for (const int tokens : {layer.max_tokens, dice.between(1, layer.max_tokens)}) {
+    layer.check(layer.call(tokens, {.seed = static_cast<std::uint64_t>(seed),
+                                    .floats = static_cast<DType>(dice.between(0, 2)),
+                                    .integers = dice.one_in(2) ? DType::int32 : DType::int64,
+                                    .supplied_ids = dice.one_in(3),
+                                    .padded = dice.one_in(2),
+                                    .residual = dice.one_in(3)}));
+  }
+}
+
+}  // namespace
+
+void add_random_cases(Table& table) {
+  const char* asked = std::getenv("MOEJIT_TEST_RANDOM_CASES");
+  const int count = asked != nullptr ? std::stoi(asked) : default_case_count;
+  constexpr std::array turns{few, stream, wgmma, portable_stream, wgmma, few, stream, wgmma, stream, portable_few};
+  for (int seed = 0; seed < count; ++seed) {
+    const Kernels kernels = turns[seed % turns.size()];
+    table.cases.push_back({fmt::format("Random{}", seed), kernels,
+                           [=](const codegen::Target& target) { return random_layer(seed, target, kernels); },
+                           [=](const std::vector<Layer>& layers) { check_random_calls(seed, layers.front()); }});
+  }
+}
+
+}  // namespace moejit::cases

@@ -1,0 +1,21 @@
+// The simulator's templates/ptx/barrier.hpp.
+#pragma once
+
+#include "ptx/thread.hpp"
+
+namespace moejit::device::ptx {
+
+struct alignas(8) Barrier {
+  u64 state;
+};
+
+MOEJIT_SIMULATED void init_barrier(Barrier* barrier, int arrivals);
+inline void fence_async_proxy() {}
+MOEJIT_SIMULATED void arrive(Barrier* barrier);
+MOEJIT_SIMULATED void arrive_expecting(Barrier* barrier, int bytes);
+MOEJIT_SIMULATED void arrive_after_copies(Barrier* barrier);
+MOEJIT_SIMULATED void wait_for_phase(Barrier* barrier, int parity);
+MOEJIT_SIMULATED void copy_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier* barrier,
+                               u64 policy);
+
+}  // namespace moejit::device::ptx

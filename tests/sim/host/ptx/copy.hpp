@@ -1,0 +1,21 @@
+// The simulator's templates/ptx/copy.hpp.
+#pragma once
+
+#include "ptx/thread.hpp"
+
+namespace moejit::device::ptx {
+
+inline u64 l2_policy(bool /*evict_first*/) { return 0; }
+
+MOEJIT_SIMULATED void copy_async(void* shared, const void* global, bool inside, u64 policy = 0);
+MOEJIT_SIMULATED void commit_copies();
+
+MOEJIT_SIMULATED void wait_for_copy_groups(int pending);
+template <int Pending>
+void wait_for_copies() {
+  wait_for_copy_groups(Pending);
+}
+
+MOEJIT_SIMULATED void prefetch_to_l2(const void* global);
+
+}  // namespace moejit::device::ptx

@@ -1,0 +1,33 @@
+// The simulator's templates/ptx/number.hpp.
+#pragma once
+
+#include "ptx/thread.hpp"
+
+namespace moejit::device::ptx {
+
+inline u32 float_bits(float value) { return __builtin_bit_cast(u32, value); }
+inline float bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline int lowest_bit(u32 bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
+
+MOEJIT_SIMULATED u32 pack_as(Type type, float low, float high);
+template <Type T>
+u32 pack(float low, float high) {
+  return pack_as(T, low, high);
+}
+
+MOEJIT_SIMULATED float widen_from(Type type, u16 bits);
+template <Type T>
+float widen(u16 bits) {
+  return widen_from(T, bits);
+}
+
+inline float min_or_nan(float a, float b) { return __builtin_isnan(a) || a < b ? a : b; }
+
+MOEJIT_SIMULATED float fast_exp2(float x);
+MOEJIT_SIMULATED float fast_log2(float x);
+MOEJIT_SIMULATED float fast_reciprocal(float x);
+MOEJIT_SIMULATED float fast_sqrt(float x);
+MOEJIT_SIMULATED float fast_tanh(float x);
+
+}  // namespace moejit::device::ptx

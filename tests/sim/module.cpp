@@ -1,0 +1,91 @@
+#include "tests/sim/module.hpp"
+
+#include <dlfcn.h>
+#include <execinfo.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+
+namespace moejit::sim {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string shell_word(std::string_view text) {
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
+  return word + "'";
+}
+
+std::string output_of(const std::string& command) {
+  FILE* pipe = popen((command + " 2>&1").c_str(), "re");
+  if (pipe == nullptr) throw Failure(Fault::io, "cannot start {}", command);
+  std::string output;
+  std::array<char, 4096> piece{};
+  while (const std::size_t bytes = std::fread(piece.data(), 1, piece.size(), pipe)) output.append(piece.data(), bytes);
+  if (pclose(pipe) != 0) throw Failure(Fault::compile, "{} failed:\n{}", command, output);
+  return output;
+}
+
+/// The thread sanitizer's instrumentation calls a hook before every load and store. Its run-time library is left out,
+/// and `--wrap` sends those calls to the simulator.
+std::string compile_command() {
+  const fs::path root = MOEJIT_SOURCE_DIR;
+  std::string command = fmt::format(
+      "{} -std=c++20 -O0 -g1 -w -pipe -fPIC -shared -nostdlib -fno-exceptions -fno-strict-aliasing -fsanitize=thread "
+      "-Wl,-Bsymbolic -I{} -I{} -include builtins.hpp",
+      shell_word(MOEJIT_HOST_COMPILER), shell_word((root / "tests/sim/host").string()),
+      shell_word((root / "templates").string()));
+  for (const char* hook : {"init", "func_entry", "func_exit"}) command += fmt::format(" -Wl,--wrap=__tsan_{}", hook);
+  for (const char* size : {"1", "2", "4", "8", "16", "_range"}) {
+    command += fmt::format(" -Wl,--wrap=__tsan_read{0},--wrap=__tsan_write{0}", size);
+  }
+  return command;
+}
+
+std::string build(const codegen::KernelSource& source) {
+  const fs::path folder = MOEJIT_SIM_KERNEL_DIR;
+  fs::create_directories(folder);
+  const std::string scratch = (folder / std::to_string(gettid())).string();
+  std::ofstream(scratch + ".cpp") << source.text;
+
+  const std::string command = fmt::format("{} -x c++ - <{}", compile_command(), shell_word(scratch + ".cpp"));
+  const std::size_t key = std::hash<std::string>{}(compile_command() + output_of(command + " -E"));
+  std::string path = (folder / fmt::format("{:016x}.so", key)).string();
+  if (!fs::exists(path)) {
+    output_of(fmt::format("{} -o {}", command, shell_word(scratch)));
+    fs::rename(scratch, path);
+  }
+  fs::remove(scratch + ".cpp");
+  return path;
+}
+
+const char* base_of(const void* address) {
+  Dl_info info{};
+  return dladdr(address, &info) != 0 ? static_cast<const char*>(info.dli_fbase) : nullptr;
+}
+
+}  // namespace
+
+Module::Module(codegen::KernelSource source) : source_(std::move(source)), path_(build(source_)) {
+  void* library = dlopen(path_.c_str(), RTLD_NOW);
+  if (library != nullptr) entry_ = dlsym(library, source_.name.c_str());
+  if (entry_ == nullptr) throw Failure(Fault::compile, "cannot load {}: {}", source_.name, dlerror());
+}
+
+bool Module::holds(const void* address) const { return base_of(address) == base_of(entry_); }
+
+std::string Module::stack_trace() const {
+  std::array<void*, 48> frames{};
+  const int depth = backtrace(frames.data(), frames.size());
+  std::string calls;
+  for (const void* frame : std::span(frames.data(), depth)) {
+    if (holds(frame)) calls += fmt::format(" {:x}", static_cast<const char*>(frame) - base_of(entry_) - 1);
+  }
+  return calls.empty() ? ""
+                       : output_of(fmt::format("addr2line -s -e {}{} | sed 's/^/    /'", shell_word(path_), calls));
+}
+
+}  // namespace moejit::sim
