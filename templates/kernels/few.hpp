@@ -191,11 +191,11 @@ class FewGemm {
 
   MOEJIT_DEVICE void copy_tokens(int piece, int stage) {
     if (piece < pieces_) {
-      const RowGather<G, Shape::tokens, Shape::depth, 32> gather([&](int token) {
+      const RowGather<Layer, Shape::tokens, Shape::depth, 32> gather(params_, G::up, [&](int token) {
         const int slot = shared_.uses[piece / pieces_per_expert][token].slot;
         return G::up && slot >= 0 ? token : slot;
       });
-      gather.copy(my_stage(stage).tokens, params_, piece % pieces_per_expert * Shape::depth);
+      gather.copy(my_stage(stage).tokens, piece % pieces_per_expert * Shape::depth);
     }
     ptx::commit_copies();
   }

@@ -54,7 +54,7 @@ class StreamGemm {
     const auto copy_weights = [&](int step, Stage& stage) {
       stage.weights.template copy<threads>(storage, params.args, tile.expert, weight_tile, step * Shape::depth, policy);
     };
-    const RowGather<G, Shape::tokens, Shape::depth, threads> gather([&](int line) {
+    const RowGather<Layer, Shape::tokens, Shape::depth, threads> gather(params, G::up, [&](int line) {
       if (line >= tile.rows) return -1;
       return G::up ? token_of<Layer>(sorted_row<Layer>(params, tile.first_row + line).slot) : tile.first_row + line;
     });
@@ -73,7 +73,7 @@ class StreamGemm {
     if constexpr (!G::up) ptx::wait_for_previous_kernel();
     MOEJIT_UNROLL
     for (int step = 0; step < ahead; ++step) {
-      gather.copy(shared.ring[step].tokens, params, step * Shape::depth);
+      gather.copy(shared.ring[step].tokens, step * Shape::depth);
       ptx::commit_copies();
     }
     for (int line = ptx::thread_index(); line < tile.rows; line += threads) {
@@ -90,7 +90,7 @@ class StreamGemm {
       ptx::sync_block();
       if (step + ahead < steps) {
         copy_weights(step + ahead, shared.ring[filling]);
-        gather.copy(shared.ring[filling].tokens, params, (step + ahead) * Shape::depth);
+        gather.copy(shared.ring[filling].tokens, (step + ahead) * Shape::depth);
       }
       ptx::commit_copies();
       if (count > 0) {

@@ -29,7 +29,7 @@ class WgmmaLayer {
     // The shuffle shows the compiler that a warp takes one branch as a whole.
     const int warp = ptx::shuffle(warp_index(), 0);
     if (warp < 4) {
-      if constexpr (warpgroups > 1) ptx::shrink_registers<56>();
+      if constexpr (warpgroups > 1) ptx::shrink_registers<72>();
       if (warp == 0) {
         shared.queue.schedule(params);
       } else if (warp >= 2) {
@@ -38,7 +38,7 @@ class WgmmaLayer {
         fetch_weights(maps, shared);
       }
     } else {
-      if constexpr (warpgroups > 1) ptx::grow_registers<224>();
+      if constexpr (warpgroups > 1) ptx::grow_registers<216>();
       multiply_jobs(params, shared, warp - 4);
     }
   }
@@ -109,19 +109,18 @@ class WgmmaLayer {
   static MOEJIT_DEVICE void gather_tokens(const Params& params, Shared& shared) {
     StagePosition stage;
     shared.queue.for_each([&](const Job& job, auto position) {
-      with_gemm(job, [&]<class G>(G /*gemm*/) {
-        const RowGather<G, Shape::tokens, depth, gather_threads> gather([&](int line) {
-          const int row = G::up ? token_of<Layer>(shared.queue.rows(position)[line].slot) : job.tile.first_row + line;
-          return line < job.tile.rows ? row : -1;
-        });
-        if constexpr (!G::up) Queue::wait_for_activations(params, job);
-        MOEJIT_NO_UNROLL
-        for (int k = 0; k < G::depth; k += depth, stage.advance()) {
-          ptx::wait_for_phase(&shared.empty[stage.index], stage.parity ^ 1);
-          gather.copy(shared.ring[stage.index].tokens, params, k);
-          ptx::arrive_after_copies(&shared.full[stage.index]);
-        }
+      const bool up = job.kind == JobKind::up;
+      const RowGather<Layer, Shape::tokens, depth, gather_threads> gather(params, up, [&](int line) {
+        const int row = up ? token_of<Layer>(shared.queue.rows(position)[line].slot) : job.tile.first_row + line;
+        return line < job.tile.rows ? row : -1;
       });
+      if (!up) Queue::wait_for_activations(params, job);
+      MOEJIT_NO_UNROLL
+      for (int step = 0; step < steps_of(job); ++step, stage.advance()) {
+        ptx::wait_for_phase(&shared.empty[stage.index], stage.parity ^ 1);
+        gather.copy(shared.ring[stage.index].tokens, step * depth);
+        ptx::arrive_after_copies(&shared.full[stage.index]);
+      }
     });
     // A thread must not exit with copies in flight.
     ptx::commit_copies();
@@ -132,12 +131,16 @@ class WgmmaLayer {
     StagePosition stage;
     Sums sums = {};
     shared.queue.for_each([&](const Job& job, auto position) {
-      const bool parted = job.kind == JobKind::up && Layer::gated;
+      const bool gated = job.kind == JobKind::up && Layer::gated;
       prefetch_bias(params, job, warp);
       with_storage<Down>(job.tile.expert, [&](auto storage) {
-        multiply_narrowest<decltype(storage)::transposed, Shape::tokens>(
-            sums, shared, stage, warp / 4, parted, steps_of(job), ptx::shuffle(int{job.tile.rows}, 0));
+        constexpr bool transposed = decltype(storage)::transposed;
+        const Operands operands = operands_of(shared.ring[0], warp / 4, !transposed && !gated);
+        multiply_narrowest<transposed, Shape::tokens>(sums, shared, stage, operands, steps_of(job),
+                                                      ptx::shuffle(int{job.tile.rows}, 0));
       });
+      MOEJIT_UNROLL
+      for (int i = 0; i < Shape::tokens; ++i) ptx::pin_register(sums[i % 2][i / 2]);
       with_gemm(job, [&]<class G>(G /*gemm*/) {
         with_storage<G>(job.tile.expert, [&]<class S>(S /*storage*/) {
           Epilogue<G, S> epilogue;
@@ -170,31 +173,38 @@ class WgmmaLayer {
     return {first + warp % 4 * 32, 8, 16};
   }
 
-  /// A tile with 128-byte swizzle whose groups of 8 lines lie `group_stride` bytes apart.
-  static MOEJIT_DEVICE u64 descriptor(const void* tile, u32 group_stride) {
-    const u32 high = group_stride / 16 | 1U << 30;
-    return u64{high} << 32 | (ptx::shared_address(tile) / 16 % (1U << 14) | 1U << 16);
+  /// A matrix with the 128-byte swizzle, whose groups of 8 lines lie `group_stride` apart. Both are in 16-byte units.
+  static MOEJIT_DEVICE u64 descriptor(u32 start, u32 group_stride) {
+    return u64{group_stride | 1U << 30} << 32 | start;
+  }
+  static MOEJIT_DEVICE u32 start_of(const void* tile) { return ptx::shared_address(tile) / 16 % (1U << 14); }
+
+  /// Where a warpgroup's operands lie in stage 0.
+  struct Operands {
+    u32 weights[2];
+    u32 weight_group_stride;
+    u32 tokens;
+  };
+
+  static MOEJIT_DEVICE Operands operands_of(Stage& first, int warpgroup, bool dealt) {
+    const u32 weights = start_of(first.weights[warpgroup]);
+    return {{weights, weights + (dealt ? 64 : 512)}, dealt ? 128U : 64U, start_of(&first.tokens)};
   }
 
   /// N is part of the instruction, so there is a main loop for each multiple of 16 tokens.
   template <bool Transposed, int N>
-  static MOEJIT_DEVICE void multiply_narrowest(Sums& sums, Shared& shared, StagePosition& stage, int warpgroup,
-                                               bool parted, int steps, int tokens) {
+  static MOEJIT_DEVICE void multiply_narrowest(Sums& sums, Shared& shared, StagePosition& stage,
+                                               const Operands& operands, int steps, int tokens) {
     if constexpr (N > 16) {
-      if (tokens <= N - 16)
-        return multiply_narrowest<Transposed, N - 16>(sums, shared, stage, warpgroup, parted, steps, tokens);
+      if (tokens <= N - 16) return multiply_narrowest<Transposed, N - 16>(sums, shared, stage, operands, steps, tokens);
     }
-    const bool dealt = !Transposed && !parted;
-    const u32 block_bytes = dealt ? 1024 : sizeof(SharedTile<64, depth>);
-    constexpr u32 k16_bytes = Transposed ? 2048 : 32;
     const auto release = [&](int index) {
       if (lane_index() == 0) ptx::arrive(&shared.empty[index]);
     };
     int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < steps; ++step, stage.advance()) {
-      const u64 weights = descriptor(shared.ring[stage.index].weights[warpgroup], dealt ? 2048 : 1024);
-      const u64 rows = descriptor(&shared.ring[stage.index].tokens, 1024);
+      const u32 offset = stage.index * u32{sizeof(Stage) / 16};
       ptx::wait_for_phase(&shared.full[stage.index], stage.parity);
       if (Shape::trial & 1) ptx::fence_async_proxy();  // cp.async wrote the tokens through the generic proxy
       ptx::wgmma_fence();
@@ -203,7 +213,9 @@ class WgmmaLayer {
         MOEJIT_UNROLL
         for (u32 block = 0; block < 2; ++block) {
           ptx::Wgmma<Layer::dtype, N>::template start<Transposed>(
-              sums[block], weights + (block * block_bytes + k * k16_bytes) / 16, rows + 2 * k, step > 0 || k > 0);
+              sums[block],
+              descriptor(operands.weights[block] + offset + k * (Transposed ? 128 : 2), operands.weight_group_stride),
+              descriptor(operands.tokens + offset + 2 * k, 64), step > 0 || k > 0);
         }
       }
       ptx::wgmma_commit();
@@ -213,8 +225,6 @@ class WgmmaLayer {
     }
     ptx::wgmma_wait<0>();
     release(previous);
-    MOEJIT_UNROLL
-    for (int i = 0; i < N; ++i) ptx::pin_register(sums[i % 2][i / 2]);
   }
 };
 

@@ -83,12 +83,6 @@ MOEJIT_DEVICE ExpertWeights expert_weights(const Args& args, int expert) {
   return {data, G::depth, half_elements, G::columns, G::depth};
 }
 
-/// The matrix whose rows a GEMM multiplies: the input or the activations.
-template <class G>
-MOEJIT_DEVICE Rows source_rows(const Params& params) {
-  return G::up ? params.args.input : Rows{params.scratch.activations, G::depth};
-}
-
 /// Rows that arrive in expert order are their own slots, so nothing is stored for them.
 template <class Layer>
 MOEJIT_DEVICE SortedRow sorted_row(const Params& params, int row) {

@@ -18,6 +18,9 @@ struct SharedTile {
     const u32 twist = chunks >= 8 ? line % 8 : line * chunks / 8 % chunks;
     return &data[line * chunks + (chunk ^ twist)];
   }
+
+  /// The pattern repeats every 8 lines: at(line + more, c) is offset_of(more) bytes past at(line + more % 8, c).
+  static constexpr u32 offset_of(u32 more) { return more / 8 * 8 * Width * 2; }
 };
 
 /// `Rows` weight rows by `Depth`. Parted gate and up rows alternate in runs of `Run`.
@@ -28,6 +31,15 @@ struct WeightTile {
     SharedTile<Rows, Depth> along_depth;
     SharedTile<Depth, Rows> along_rows;
   };
+
+  template <class S>
+  MOEJIT_DEVICE auto& lines_of() {
+    if constexpr (S::transposed) {
+      return along_rows;
+    } else {
+      return along_depth;
+    }
+  }
 
   template <class S>
   static constexpr u32 row_of(u32 half, u32 column) {
@@ -62,6 +74,7 @@ struct WeightTile {
     const u32 row = S::transposed ? 8 * chunk : line;
     const int k = first_k + static_cast<int>(S::transposed ? line : 8 * chunk);
     const int first_column = weight_tile * column_of(Rows);
+    auto& tile = lines_of<S>();
     const u16* source = weights.data + offset_of(row, first_column, k);
     MOEJIT_UNROLL
     for (u32 more = 0; more < lines; more += step) {
@@ -69,35 +82,35 @@ struct WeightTile {
       const int more_k = S::transposed ? static_cast<int>(more) : 0;
       const bool inside = (!ragged_columns || first_column + column_of(row) + column_of(more_rows) < weights.columns) &&
                           (!ragged_depth || k + more_k < weights.depth);
-      ptx::copy_async(S::transposed ? along_rows.at(line + more, chunk) : along_depth.at(line + more, chunk),
-                      source + offset_of(more_rows, 0, more_k), inside, policy);
+      ptx::copy_async(tile.at(line + more % 8, chunk), tile.offset_of(more), source + offset_of(more_rows, 0, more_k),
+                      inside, policy);
     }
   }
 };
 
 /// Gathers up to `Tokens` scattered rows into tiles, `Depth` elements at a time. A line without a row is left as it
 /// was: it reaches only its own column of the product, which nobody reads.
-template <class G, int Tokens, int Depth, int Threads>
+template <class Layer, int Tokens, int Depth, int Threads>
 class RowGather {
  public:
-  /// `row_of(line)` is a row of the GEMM's source, or -1.
+  /// `row_of(line)` is a row of the input for the up GEMM or of the activations for the down GEMM, or -1.
   template <class RowOf>
-  MOEJIT_DEVICE explicit RowGather(RowOf row_of) {
+  MOEJIT_DEVICE RowGather(const Params& params, bool up, RowOf row_of)
+      : source_(up ? params.args.input : Rows{params.scratch.activations, Layer::intermediate}),
+        depth_(up ? Layer::hidden : Layer::intermediate) {
     MOEJIT_UNROLL
     for (int i = 0; i < count; ++i) rows_[i] = Tokens % step == 0 || line(i) < Tokens ? row_of(line(i)) : -1;
   }
 
-  MOEJIT_DEVICE void copy(SharedTile<Tokens, Depth>& tile, const Params& params, int first_k) const {
-    const Rows source = source_rows<G>(params);
+  MOEJIT_DEVICE void copy(SharedTile<Tokens, Depth>& tile, int first_k) const {
     const u32 chunk = thread() % chunks;
     const int k = first_k + 8 * static_cast<int>(chunk);
-    const auto* first = reinterpret_cast<const unsigned char*>(source.data + k);
-    const u32 stride_bytes = 2 * static_cast<u32>(source.stride);
+    const bool inside = (Layer::hidden % Depth == 0 && Layer::intermediate % Depth == 0) || k < depth_;
+    const u32 stride_bytes = 2 * static_cast<u32>(source_.stride);
     MOEJIT_UNROLL
     for (int i = 0; i < count; ++i) {
-      if (rows_[i] < 0) continue;
-      ptx::copy_async(tile.at(line(i), chunk), first + u64{stride_bytes} * static_cast<u32>(rows_[i]),
-                      G::depth % Depth == 0 || k < G::depth);
+      ptx::copy_row_async(tile.at(line(0) + i * step % 8, chunk), tile.offset_of(i * step), source_.data + k, rows_[i],
+                          stride_bytes, inside);
     }
   }
 
@@ -109,6 +122,8 @@ class RowGather {
   static MOEJIT_DEVICE u32 thread() { return static_cast<u32>(ptx::thread_index()) % Threads; }
   static MOEJIT_DEVICE int line(int i) { return static_cast<int>(thread() / chunks) + i * step; }
 
+  Rows source_;
+  int depth_;
   int rows_[count];
 };
 

@@ -16,16 +16,32 @@ MOEJIT_DEVICE u64 l2_policy(bool evict_first) {
   return policy;
 }
 
-/// Where `inside` is false it writes zeros and does not read `global`.
-MOEJIT_DEVICE void copy_async(void* shared, const void* global, bool inside) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-               "r"(inside ? 16 : 0)
+/// Hides how an address was made. Otherwise the compiler folds each copy's constant offset into the swizzle, and spends
+/// a register or several instructions on every copy.
+MOEJIT_DEVICE u32 opaque_shared_address(void* shared) {
+  u32 address;
+  asm("mov.u32 %0, %1;" : "=r"(address) : "r"(shared_address(shared)));
+  return address;
+}
+
+/// Copies to `offset` bytes past `shared`. Where `inside` is false it writes zeros and does not read `global`.
+MOEJIT_DEVICE void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   opaque_shared_address(shared) + offset),
+               "l"(global), "r"(inside ? 16 : 0), "l"(policy)
                : "memory");
 }
-MOEJIT_DEVICE void copy_async(void* shared, const void* global, bool inside, u64 policy) {
+
+/// The same from `row * stride_bytes` past `global`. For a negative row it does nothing.
+MOEJIT_DEVICE void copy_row_async(void* shared, u32 offset, const void* global, int row, u32 stride_bytes,
+                                  bool inside) {
   asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(inside ? 16 : 0), "l"(policy)
+      "{\n.reg .pred exists;\n.reg .u64 source;\n"
+      "setp.ge.s32 exists, %2, 0;\n"
+      "mad.wide.u32 source, %2, %3, %1;\n"
+      "@exists cp.async.cg.shared.global.L2::128B [%0], [source], 16, %4;\n}" ::"r"(opaque_shared_address(shared) +
+                                                                                    offset),
+      "l"(global), "r"(row), "r"(stride_bytes), "r"(inside ? 16 : 0)
       : "memory");
 }
 
