@@ -15,6 +15,9 @@ namespace moejit::tuning {
 inline constexpr double quick_check = 5e8;
 inline constexpr double thorough_check = 1e10;
 
+/// A byte that makes NaN in every float type, and -1 in every integer one.
+inline constexpr unsigned char poison = 0xFF;
+
 struct CheckResult {
   double error = 0;  ///< The largest relative L2 error of a compared row
   int compared_rows = 0;

@@ -30,7 +30,6 @@ struct Verdict {
   double default_us = 0;  ///< 0 if the default was not timed
   double best_us = 0;     ///< 0 if nothing was timed
   int tried = 0;
-  int rejected = 0;  ///< Those of `tried` that failed the check
 };
 
 /// One verdict for each range, of which `candidates` gives the number of candidates. The search ends when `seconds()`

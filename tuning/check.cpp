@@ -1,0 +1,94 @@
+#include "tuning/check.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "codegen/launch.hpp"
+#include "codegen/spec.hpp"
+#include "reference/number.hpp"
+#include "tuning/sample.hpp"
+
+namespace moejit::tuning {
+namespace {
+
+constexpr double fewest_rows = 4;
+constexpr double most_rows = 4096;
+
+/// Among the rows that the layer writes.
+std::vector<int> sample_live_rows(const std::vector<bool>& live, int count) {
+  std::vector<int> live_rows;
+  for (int row = 0; row < std::ssize(live); ++row) {
+    if (live[row]) live_rows.push_back(row);
+  }
+  std::vector<int> sample = sample_rows(static_cast<int>(live_rows.size()), count);
+  for (int& row : sample) row = live_rows[row];
+  return sample;
+}
+
+}  // namespace
+
+std::pair<int, int> Checker::key(int tokens, int row) const {
+  return {problem_.spec().layout == Layout::tokens ? 0 : tokens, row};
+}
+
+Checker::Checker(Problem& problem, std::span<const int> token_counts, double multiplications) : problem_(problem) {
+  const Spec& spec = problem.spec();
+  const auto row_cost =
+      static_cast<double>(codegen::expert_elements(spec, spec.top_k * spec.intermediate + spec.shared_intermediate));
+  const auto count = static_cast<int>(std::clamp(multiplications / row_cost, fewest_rows, most_rows));
+
+  // The reference fetches every weight that it needs once a pass, so the tokens layout gets a single pass.
+  const int most_tokens = std::ranges::max(token_counts);
+  std::map<int, std::set<int>> passes;
+  for (const int tokens : token_counts) {
+    const std::vector<int>& sample = samples_[tokens] = sample_live_rows(problem.live_rows(tokens), count);
+    passes[spec.layout == Layout::tokens ? most_tokens : tokens].insert(sample.begin(), sample.end());
+  }
+  for (const auto& [tokens, row_set] : passes) {
+    const std::vector<int> rows(row_set.begin(), row_set.end());
+    problem.avoid_near_ties(rows);
+    auto outputs = reference::output_rows(spec, problem.calls(tokens).front(), rows, problem.probe().fetch());
+    for (std::size_t i = 0; i < rows.size(); ++i) expected_[key(tokens, rows[i])] = std::move(outputs[i]);
+  }
+  not_finite_ = runtime::DeviceBuffer((most_tokens + 1) * sizeof(int));
+}
+
+CheckResult Checker::check(int tokens, const Launch& launch) const {
+  const Spec& spec = problem_.spec();
+  const runtime::Stream& stream = problem_.probe().stream();
+  const device::Args args = problem_.calls(tokens).front();
+  const std::vector<int>& sample = samples_.at(tokens);
+  std::vector<bool> live = problem_.live_rows(tokens);
+  live.push_back(false);
+  const auto rows = static_cast<int>(live.size());
+  std::vector<device::u16> actual(spec.hidden);
+  const std::size_t row_bytes = actual.size() * sizeof(device::u16);
+
+  stream.fill(args.output.data, poison, rows * row_bytes);
+  stream.fill(problem_.workspace().data(), poison, codegen::workspace_bytes(spec, tokens));
+  launch(args, problem_.workspace().data(), stream.get());
+  problem_.probe().count_not_finite(args.output.data, rows, spec.hidden, spec.dtype, not_finite_.data<int>());
+  std::vector<int> not_finite(rows);
+  stream.copy(not_finite.data(), not_finite_.data(), not_finite.size() * sizeof(int));
+
+  CheckResult result{.error = 0, .compared_rows = static_cast<int>(sample.size()), .fault = {}};
+  for (const int row : sample) {
+    stream.copy(actual.data(), args.output.data + row * args.output.stride, row_bytes);
+    const double error = reference::relative_error(actual, spec.dtype, expected_.at(key(tokens, row)));
+    if (error > std::max(result.error, reference::row_tolerance)) {
+      result.fault =
+          fmt::format("row {} has relative error {:.3g}; the limit is {}", row, error, reference::row_tolerance);
+    }
+    result.error = std::max(result.error, error);
+  }
+  for (int row = 0; row < rows; ++row) {
+    if (not_finite[row] == (live[row] ? 0 : spec.hidden)) continue;
+    result.fault =
+        live[row] ? fmt::format("row {} has {} of {} values unwritten or not finite", row, not_finite[row], spec.hidden)
+                  : fmt::format("row {} was written, but is not the layer's", row);
+    break;
+  }
+  return result;
+}
+
+}  // namespace moejit::tuning

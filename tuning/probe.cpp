@@ -1,0 +1,64 @@
+#include "tuning/probe.hpp"
+
+#include <algorithm>
+
+#include "codegen/spec.hpp"
+
+namespace moejit::tuning {
+namespace {
+
+constexpr int fill_threads = 256;
+constexpr std::size_t most_fill_blocks = 8192;
+constexpr int read_bytes_per_thread = 64;
+
+runtime::SharedCubin compile_probe(runtime::Compiler& compiler) {
+  const runtime::Compiler::Attempt attempt = compiler.attempt(std::array{probe_source()}).front();
+  if (attempt.error) std::rethrow_exception(attempt.error);
+  return attempt.cubin;
+}
+
+}  // namespace
+
+Probe::Probe(const runtime::Device& device, runtime::Compiler& compiler) : Probe(device, *compile_probe(compiler)) {}
+
+Probe::Probe(const runtime::Device& device, const runtime::Cubin& cubin)
+    : fill_(device, cubin, "fill_normal", fill_threads),
+      count_(device, cubin, "count_not_finite", 32),
+      sink_(sizeof(int)) {
+  for (int shape = 0; shape < read_shapes; ++shape) {
+    readers_.emplace_back(device, cubin, "read_pieces",
+                          static_cast<int>(largest_read_block >> shape) / read_bytes_per_thread);
+    // Loads in flight take up L1, so the readers must not give it away to shared memory.
+    runtime::check(runtime::driver().cuFuncSetAttribute(readers_.back().function(),
+                                                        CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                                        CU_SHAREDMEM_CARVEOUT_DEFAULT),
+                   "setting up the read kernel");
+  }
+}
+
+void Probe::fill_normal(std::span<device::u16> data, DType dtype, std::uint64_t seed, double deviation,
+                        const runtime::DeviceBuffer& column_offsets) const {
+  if (data.empty()) return;
+  const std::size_t blocks = std::min(codegen::ceil_div<std::size_t>(data.size(), fill_threads), most_fill_blocks);
+  fill_(static_cast<unsigned>(blocks), stream_.get(), data.data(), static_cast<device::i64>(data.size()),
+        static_cast<device::Type>(dtype), device::u64{seed}, static_cast<float>(deviation),
+        column_offsets.data<float>(), static_cast<int>(column_offsets.size() / sizeof(float)));
+}
+
+void Probe::count_not_finite(const device::u16* data, int rows, int width, DType dtype, int* counts) const {
+  count_(static_cast<unsigned>(rows), stream_.get(), data, width, static_cast<device::Type>(dtype), counts);
+}
+
+void Probe::read(const runtime::DeviceBuffer& memory, std::size_t offset, std::size_t bytes, int shape) const {
+  const std::size_t block_bytes = largest_read_block >> shape;
+  const std::size_t pieces = memory.size() / block_bytes;
+  readers_.at(shape)(static_cast<unsigned>(codegen::ceil_div(bytes, block_bytes)), stream_.get(), memory.data(),
+                     static_cast<device::u32>(offset / block_bytes % pieces), static_cast<device::u32>(pieces),
+                     sink_.data<int>());
+}
+
+reference::Fetch Probe::fetch() const {
+  return [this](void* to, const void* from, std::size_t bytes) { stream_.copy(to, from, bytes); };
+}
+
+}  // namespace moejit::tuning

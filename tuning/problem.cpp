@@ -1,0 +1,300 @@
+#include "tuning/problem.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "codegen/launch.hpp"
+#include "codegen/spec.hpp"
+#include "tuning/sample.hpp"
+
+namespace moejit::tuning {
+namespace {
+
+using device::u16;
+
+constexpr double cold_weight_bytes = 1.5e9;
+constexpr int vocabulary = 4096;
+constexpr int most_draws = 64;
+constexpr int most_counted_tokens = 2048;  // By then only an expert that is almost never chosen can be missing
+
+std::vector<float> normal_values(int count, double mean, double deviation, unsigned seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<double> normal(mean, deviation);
+  std::vector<float> values(count);
+  for (float& value : values) value = static_cast<float>(normal(random));
+  return values;
+}
+
+/// Rows of `count` distinct experts in random order.
+std::vector<int> random_ids(std::size_t rows, int count, int experts, std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  std::vector<int> deck(experts);
+  std::iota(deck.begin(), deck.end(), 0);
+  std::vector<int> ids(rows * count);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    const std::size_t place = i % count;
+    std::swap(deck[place], deck[place + random() % (experts - place)]);
+    ids[i] = deck[place];
+  }
+  return ids;
+}
+
+template <class T>
+T* row_of(const device::Table& table, std::size_t row) {
+  return table.data == nullptr ? nullptr : static_cast<T*>(table.data) + row * table.stride;
+}
+
+}  // namespace
+
+template <class T>
+T* Problem::allocate(std::size_t count) {
+  return buffers_.emplace_back(count * sizeof(T)).template data<T>();
+}
+
+template <class T>
+T* Problem::upload(const std::vector<T>& values) {
+  T* data = allocate<T>(values.size());
+  probe_.stream().copy(data, values.data(), values.size() * sizeof(T));
+  return data;
+}
+
+u16* Problem::random_tensor(std::size_t count, double deviation) {
+  u16* data = allocate<u16>(count);
+  probe_.fill_normal({data, count}, spec_.dtype, 1000 + buffers_.size(), deviation);
+  return data;
+}
+
+Problem::Problem(const Probe& probe, const Spec& spec, const ProblemOptions& options)
+    : probe_(probe), spec_(spec), options_(options) {
+  codegen::check_buildable(spec, options.max_tokens);
+  // The first call has max_tokens rows to itself, and the others' follow.
+  std::size_t later_rows = 0;
+  for (const int most : {16, 1024, options.max_tokens}) {
+    const int tokens = std::min(most, options.max_tokens);
+    later_rows = std::max(later_rows, std::size_t{1} * (call_count(tokens) - 1) * tokens);
+  }
+  workspace_ = runtime::DeviceBuffer(codegen::workspace_bytes(spec, options.max_tokens));
+  make_rows(options.max_tokens + later_rows);
+  make_router(options.max_tokens + later_rows);
+  make_weights();
+  probe_.stream().synchronize();
+}
+
+void Problem::make_rows(std::size_t rows) {
+  first_call_.input = {random_tensor(rows * spec_.hidden, 1), spec_.hidden};
+  // The check looks at one row past the end.
+  first_call_.output = {allocate<u16>((rows + 1) * spec_.hidden), spec_.hidden};
+  if (options_.residual) first_call_.residual = {random_tensor(rows * spec_.hidden, 0.5), spec_.hidden};
+}
+
+void Problem::make_router(std::size_t rows) {
+  const int experts = spec_.experts;
+  const auto floats = static_cast<device::Type>(spec_.dtype);
+  popularity_ = options_.skewed ? normal_values(experts, 0, 1, 1) : std::vector<float>(experts);
+  device_popularity_ = runtime::DeviceBuffer(experts * sizeof(float));
+  probe_.stream().copy(device_popularity_.data(), popularity_.data(), device_popularity_.size());
+
+  local_index_.assign(experts, -1);
+  const std::vector<int> shuffled = random_ids(1, experts, experts, 2);
+  for (int local = 0; local < codegen::local_experts(spec_); ++local) {
+    local_index_[spec_.expert_map ? shuffled[local] : spec_.first_expert + local] = local;
+  }
+  if (spec_.expert_map) first_call_.expert_map = upload(local_index_);
+
+  if (options_.supplied_routing) {
+    first_call_.weights = {random_tensor(rows * spec_.top_k, 1 / std::sqrt(spec_.top_k)), spec_.top_k, floats};
+  }
+  if (spec_.layout != Layout::tokens) return;
+
+  if (options_.supplied_routing) {
+    first_call_.ids = {allocate<int>(rows * spec_.top_k), spec_.top_k, device::Type::int32};
+  } else {
+    first_call_.logits = {allocate<u16>(rows * experts), experts, floats};
+    if (codegen::uses_selection_bias(spec_)) {
+      // Enough to change some choices, and too little to make the routing uneven.
+      selection_bias_ = normal_values(experts, 0, spec_.router == Router::softmax_bias ? 0.3 / experts : 0.01, 3);
+      first_call_.selection_bias = {upload(selection_bias_), experts, device::Type::fp32};
+    }
+    if (spec_.router == Router::gemma4) {
+      first_call_.expert_scales = {upload(normal_values(experts, 1, 0.2, 4)), experts, device::Type::fp32};
+    }
+    if (spec_.hash_routing) {
+      first_call_.token_ids = {allocate<int>(rows), 1, device::Type::int32};
+      first_call_.hash_table = {upload(random_ids(vocabulary, spec_.top_k, experts, 5)), spec_.top_k,
+                                device::Type::int32};
+      first_call_.vocabulary = vocabulary;
+    }
+  }
+  draw_routing(0, rows, 6);
+}
+
+void Problem::draw_routing(std::size_t first_row, std::size_t rows, std::uint64_t seed) {
+  if (u16* logits = row_of<u16>(first_call_.logits, first_row)) {
+    probe_.fill_normal({logits, rows * spec_.experts}, spec_.dtype, seed, 1, device_popularity_);
+  }
+  const auto draw_ids = [&](const device::Table& table, int among) {
+    if (table.data == nullptr) return;
+    const std::vector<int> ids = random_ids(rows, static_cast<int>(table.stride), among, seed);
+    probe_.stream().copy(row_of<int>(table, first_row), ids.data(), ids.size() * sizeof(int));
+  };
+  draw_ids(first_call_.ids, spec_.experts);
+  draw_ids(first_call_.token_ids, vocabulary);
+}
+
+void Problem::make_weights() {
+  const std::size_t experts = codegen::local_experts(spec_);
+  const std::size_t hidden = spec_.hidden;
+  const std::size_t halves = codegen::is_gated(spec_) ? 2 : 1;
+  if (spec_.gate_up_bias) first_call_.gate_up_bias = random_tensor(experts * halves * spec_.intermediate, 0.5);
+  if (spec_.down_bias) first_call_.down_bias = random_tensor(experts * hidden, 0.5);
+  if (spec_.shared_gate) first_call_.shared_gate = random_tensor(hidden, 1 / std::sqrt(hidden));
+
+  struct Matrix {
+    const u16*& address;
+    std::size_t elements;
+    int depth;
+  };
+  const Matrix matrices[] = {
+      {first_call_.gate_up, experts * halves * spec_.intermediate * hidden, spec_.hidden},
+      {first_call_.down, experts * hidden * spec_.intermediate, spec_.intermediate},
+      {first_call_.shared_gate_up, halves * spec_.shared_intermediate * hidden, spec_.hidden},
+      {first_call_.shared_down, hidden * spec_.shared_intermediate, spec_.shared_intermediate},
+  };
+  const auto padded = [](std::size_t elements) {
+    constexpr std::size_t unit = Probe::largest_read_block / sizeof(u16);
+    return codegen::ceil_div(elements, unit) * unit;
+  };
+  for (const Matrix& matrix : matrices) copy_elements_ += padded(matrix.elements);
+
+  const auto copy_bytes = static_cast<double>(copy_elements_ * sizeof(u16));
+  const double wanted = std::min<double>(std::ceil(cold_weight_bytes / copy_bytes), call_count(1));
+  const double fitting = 0.8 * static_cast<double>(runtime::free_device_bytes()) / copy_bytes;
+  copies_ = static_cast<std::size_t>(std::clamp(fitting, 1.0, wanted));
+  weights_ = runtime::DeviceBuffer(copies_ * copy_elements_ * sizeof(u16));
+
+  // The padding is filled too, since the read limit is measured on these bytes.
+  u16* next = weights_.data<u16>();
+  std::uint64_t seed = 2000;
+  for (std::size_t copy = 0; copy < copies_; ++copy) {
+    for (const Matrix& matrix : matrices) {
+      if (matrix.elements == 0) continue;
+      if (copy == 0) matrix.address = next;
+      probe_.fill_normal({next, padded(matrix.elements)}, spec_.dtype, ++seed, 1 / std::sqrt(matrix.depth));
+      next += padded(matrix.elements);
+    }
+  }
+}
+
+const Problem::Counts& Problem::counts(int tokens) {
+  if (const auto known = counts_.find(tokens); known != counts_.end()) return known->second;
+  const int experts = codegen::local_experts(spec_);
+  std::vector<double> shares(popularity_.begin(), popularity_.begin() + experts);
+  for (double& share : shares) share = std::exp(share);
+  std::discrete_distribution<int> pick(shares.begin(), shares.end());
+  std::mt19937 random(tokens);
+
+  // An engine's batched buffers are seldom full; these are about half full.
+  const bool batched = spec_.layout == Layout::batched;
+  const int room = batched ? tokens / experts : tokens;
+  const int rows = batched ? (room * experts + 1) / 2 : tokens;
+  std::vector<int> values(std::size_t{1} * call_count(tokens) * experts);
+  for (int call = 0; call < call_count(tokens); ++call) {
+    for (int row = 0; row < rows; ++row) {
+      int& count = values[call * experts + pick(random)];
+      count = std::min(count + 1, room);
+    }
+  }
+  return counts_[tokens] = {values, upload(values)};
+}
+
+std::vector<device::Args> Problem::calls(int tokens) {
+  const int experts = codegen::local_experts(spec_);
+  const int unit = spec_.layout == Layout::batched ? experts : 1;
+  if (tokens < unit || tokens > options_.max_tokens) {
+    throw Failure(Fault::invalid_argument, "tokens is {}; it must be at least {} in this layout, and at most {}",
+                  tokens, unit, options_.max_tokens);
+  }
+  std::vector<device::Args> calls(call_count(tokens), first_call_);
+  for (std::size_t call = 0; call < calls.size(); ++call) {
+    device::Args& args = calls[call];
+    args.tokens = tokens / unit * unit;
+    if (spec_.layout == Layout::batched) args.batch_rows = tokens / unit;
+    if (spec_.layout != Layout::tokens) args.counts = counts(tokens).on_device + call * experts;
+
+    const std::size_t row = call == 0 ? 0 : options_.max_tokens + (call - 1) * tokens;
+    for (device::Table* table : {&args.logits, &args.weights}) table->data = row_of<u16>(*table, row);
+    for (device::Table* table : {&args.ids, &args.token_ids}) table->data = row_of<int>(*table, row);
+    for (device::Rows* rows : {&args.input, &args.output, &args.residual}) {
+      if (rows->data != nullptr) rows->data += row * rows->stride;
+    }
+    for (const u16** matrix : {&args.gate_up, &args.down, &args.shared_gate_up, &args.shared_down}) {
+      if (*matrix != nullptr) *matrix += call % copies_ * copy_elements_;
+    }
+  }
+  return calls;
+}
+
+std::vector<bool> Problem::live_rows(int tokens) {
+  const device::Args args = calls(tokens).front();
+  std::vector<bool> live(args.tokens, spec_.layout != Layout::batched);
+  if (spec_.layout != Layout::batched) return live;
+  const std::vector<int>& values = counts(tokens).values;
+  for (int row = 0; row < args.tokens; ++row) live[row] = row % args.batch_rows < values[row / args.batch_rows];
+  return live;
+}
+
+double Problem::distinct_experts(int tokens) {
+  const std::vector<device::Args> all = calls(tokens);
+  if (spec_.layout != Layout::tokens) {
+    const auto used = std::ranges::count_if(counts(tokens).values, [](int count) { return count > 0; });
+    return static_cast<double>(used) / static_cast<double>(all.size());
+  }
+  double total = 0;
+  for (const device::Args& args : all) {
+    std::vector<bool> seen(codegen::local_experts(spec_));
+    int used = 0;
+    for (int token = 0; token < std::min(tokens, most_counted_tokens) && used < std::ssize(seen); ++token) {
+      for (const reference::Choice& choice : reference::route(spec_, args, token, probe_.fetch())) {
+        const int local = local_index_.at(choice.expert);
+        if (local < 0 || seen[local]) continue;
+        seen[local] = true;
+        ++used;
+      }
+    }
+    total += used;
+  }
+  return total / static_cast<double>(all.size());
+}
+
+double Problem::match_distinct_experts(int tokens, std::optional<double> wanted) {
+  if (options_.skewed || spec_.layout != Layout::tokens || !options_.timed) return distinct_experts(tokens);
+  const double never_chosen = std::pow(1 - static_cast<double>(spec_.top_k) / spec_.experts, tokens);
+  const double goal = wanted.value_or(codegen::local_experts(spec_) * (1 - never_chosen));
+  const auto draw = [&](int number) {
+    draw_routing(options_.max_tokens, std::size_t{1} * (call_count(tokens) - 1) * tokens, 3000 + number);
+    return distinct_experts(tokens);
+  };
+  std::pair closest(HUGE_VAL, 0);
+  for (int number = 0; number < most_draws; ++number) {
+    const double mean = draw(number);
+    if (std::abs(mean - goal) <= 0.01 * goal) return mean;
+    closest = std::min(closest, {std::abs(mean - goal), number});
+  }
+  return draw(closest.second);
+}
+
+void Problem::avoid_near_ties(std::span<const int> rows) {
+  if (first_call_.logits.data == nullptr || (selection_bias_.empty() && spec_.router != Router::sparsemixer)) return;
+  std::vector<u16> logits(spec_.experts);
+  for (const int row : rows) {
+    for (int number = 1; number <= most_draws; ++number) {
+      probe_.stream().copy(logits.data(), row_of<u16>(first_call_.logits, row), logits.size() * sizeof(u16));
+      if (!is_near_tie(spec_, logits, selection_bias_)) break;
+      draw_routing(row, 1, std::uint64_t{1} * number << 32 | row);
+    }
+  }
+}
+
+}  // namespace moejit::tuning
