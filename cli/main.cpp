@@ -4,7 +4,9 @@
 #include <memory>
 
 #include "cli/commands.hpp"
+#include "cli/gpu_commands.hpp"
 #include "codegen/names.hpp"
+#include "codegen/spec.hpp"
 
 namespace moejit::cli {
 namespace {
@@ -94,6 +96,58 @@ void add_build(CLI::App& app) {
   add_kernel_options(command, options.kernels);
 }
 
+void add_first_use(CLI::App& command, FirstUseOptions& first_use) {
+  command.add_flag_function(
+      "--tune,!--no-tune", [&first_use](std::int64_t count) { first_use.tune = count > 0; },
+      "Whether to search where there is no tuning record, in place of MOEJIT_TUNE");
+  command.add_option("--budget", first_use.budget, "Seconds for that search");
+}
+
+void add_skew(CLI::App& command, bool& skew) { command.add_flag("--skew", skew, "Make some experts far more popular"); }
+
+void add_run(CLI::App& app) {
+  auto [command, options] = add_command(app, "run", "Run a layer on random data, check it and time it", run);
+  add_model(command, options.model);
+  command.add_option("--tokens", options.tokens, "The token count")
+      ->required()
+      ->check(CLI::Range(1, codegen::max_plan_tokens));
+  command.add_option("--max-tokens", options.max_tokens, "The plan's limit; --tokens by default");
+  command.add_option("--repeats", options.repeats, "Runs that must give identical bits; 100, or 10 of a large output")
+      ->check(CLI::Range(0, 1000000));
+  add_skew(command, options.skew);
+  add_first_use(command, options.first_use);
+  add_kernel_options(command, options.kernels);
+}
+
+void add_tune(CLI::App& app) {
+  auto [command, options] = add_command(app, "tune", "Search for the fastest kernels and store them", tune);
+  add_model(command, options.model, /*most_models=*/256);
+  command.add_option("--budget", options.budget, "Seconds for each distinct layer")->capture_default_str();
+  command.add_option("--max-tokens", options.max_tokens, "The most tokens in a call")->capture_default_str();
+  add_kernel_options(command, options.kernels);
+}
+
+void add_bench(CLI::App& app) {
+  auto [command, options] = add_command(app, "bench", "Check and time a model or a suite of layers", bench);
+  add_model(command, options.model);
+  CLI::Option* suite = command.add_option("--suite", options.suite, "A CSV file with a layer and a token count a row");
+  command.add_option("--layer", options.layers, "Only the suite's rows with these names")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->needs(suite);
+  command.add_option("--tokens", options.tokens, "Token counts, such as 1,16,256; with a suite, only those rows")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--config", options.configs, "Time this config, 'default' or each line of @FILE; repeatable")
+      ->allow_extra_args(false);
+  command.add_flag("--candidates", options.candidates, "Time every config that tuning would try");
+  command.add_flag("--profile-steps", options.profile_steps, "Also give the time that each launch adds");
+  command.add_flag("--csv", options.csv, "Report as CSV")->excludes("--json");
+  add_skew(command, options.skew);
+  add_first_use(command, options.first_use);
+  add_kernel_options(command, options.kernels);
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Generates, compiles, tunes and caches Mixture-of-Experts kernels.", "moejit");
   app.set_version_flag("--version", "moejit " MOEJIT_VERSION_TEXT);
@@ -101,6 +155,9 @@ int dispatch(int argc, char** argv) {
   add_describe(app);
   add_source(app);
   add_build(app);
+  add_run(app);
+  add_tune(app);
+  add_bench(app);
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");

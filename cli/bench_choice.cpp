@@ -1,0 +1,115 @@
+#include "cli/bench_choice.hpp"
+
+#include <strings.h>
+
+#include <algorithm>
+
+#include "cli/gpu.hpp"
+#include "codegen/choice.hpp"
+#include "codegen/spec.hpp"
+
+namespace moejit::cli {
+namespace {
+
+bool same_name(const std::string& one, std::string_view other) {
+  return ::strcasecmp(one.c_str(), std::string(other).c_str()) == 0;
+}
+
+std::vector<SuiteRow> model_rows(const BenchOptions& options) {
+  const std::vector<int> usual = {1, 4, 16, 64, 256, 1024, 4096, 16384};
+  const models::Model model = resolve(options.model).front();
+  std::vector<SuiteRow> rows;
+  for (std::size_t i = 0; i < model.layers.size(); ++i) {
+    const Spec& spec = model.layers[i].spec;
+    for (const int tokens : options.tokens.empty() ? usual : options.tokens) {
+      codegen::check_buildable(spec, tokens);
+      if (options.tokens.empty() && spec.layout == Layout::batched && tokens < codegen::local_experts(spec)) continue;
+      rows.push_back({.layer = layer_name(model, i), .spec = spec, .tokens = tokens});
+    }
+  }
+  return rows;
+}
+
+std::vector<SuiteRow> suite_rows(const BenchOptions& options) {
+  auto fields = options.model.fields;
+  const auto weights = fields.extract("weights");
+  const auto dtype = fields.extract("dtype");
+  if (!options.model.names.empty() || !fields.empty() || options.model.shard.tp != 1 || options.model.shard.ep != 1) {
+    throw Failure(Fault::invalid_argument,
+                  "--suite takes each layer from its row; drop MODEL and every layer flag but --weights and --dtype");
+  }
+  std::vector<SuiteRow> rows = read_suite(options.suite);
+  for (const std::string& layer : options.layers) {
+    if (std::ranges::any_of(rows, [&](const SuiteRow& row) { return same_name(layer, row.layer); })) continue;
+    throw Failure(Fault::invalid_argument, "--layer is '{}'; use a name from the layer column of {}", layer,
+                  options.suite);
+  }
+  std::erase_if(rows, [&](const SuiteRow& row) {
+    const auto is_its_layer = [&](const std::string& layer) { return same_name(layer, row.layer); };
+    return (!options.layers.empty() && std::ranges::none_of(options.layers, is_its_layer)) ||
+           (!options.tokens.empty() && std::ranges::count(options.tokens, row.tokens) == 0) ||
+           (weights && !same_name(weights.mapped(), codegen::weights_name(row.spec)));
+  });
+  if (rows.empty()) {
+    throw Failure(Fault::invalid_argument, "no row of {} has the --layer, --weights and --tokens that were given",
+                  options.suite);
+  }
+  for (SuiteRow& row : rows) {
+    if (dtype) row.spec.dtype = codegen::parse_name<DType>("--dtype", dtype.mapped());
+    codegen::check_spec(row.spec);
+    // The recorded figures are for uniform routing.
+    if (options.skew) row.best_peer_us.reset();
+  }
+  return rows;
+}
+
+std::optional<codegen::Config> parse_named(const std::string& text) {
+  if (text == "default") return std::nullopt;
+  if (auto config = codegen::parse_config(text)) return config;
+  throw Failure(Fault::invalid_argument,
+                "the config is '{}'; use 'default', or one as `bench --candidates` prints them", text);
+}
+
+}  // namespace
+
+std::vector<SuiteRow> choose_rows(const BenchOptions& options) {
+  return options.suite.empty() ? model_rows(options) : suite_rows(options);
+}
+
+NamedConfigs read_configs(const std::vector<std::string>& arguments) {
+  NamedConfigs configs;
+  for (const std::string& argument : arguments) {
+    if (!argument.starts_with('@')) {
+      configs.push_back(parse_named(argument));
+      continue;
+    }
+    for_each_csv_row(argument.substr(1), [&](const Cells& cells) {
+      if (cells.front().starts_with('#')) return;
+      for (const std::string& cell : cells) configs.push_back(parse_named(cell));
+    });
+  }
+  if (configs.empty() && !arguments.empty()) {
+    throw Failure(Fault::invalid_argument, "{} names no config; write one on each line", arguments.front());
+  }
+  return configs;
+}
+
+std::vector<codegen::Program> programs_for(const SuiteRow& row, const codegen::Target& target, NamedConfigs configs,
+                                           bool with_candidates) {
+  const int range_end = codegen::token_ranges(row.tokens).back();
+  if (with_candidates) {
+    std::ranges::copy(codegen::candidate_configs(row.spec, target, range_end), std::back_inserter(configs));
+  }
+  std::vector<codegen::Program> programs;
+  for (const std::optional<codegen::Config>& named : configs) {
+    const codegen::Config config = named ? *named : codegen::default_config(row.spec, target, range_end);
+    if (std::ranges::count(programs, config, &codegen::Program::config) > 0) continue;
+    const int tokens = codegen::why_illegal(row.spec, target, config, range_end) ? row.tokens : range_end;
+    if (!codegen::why_illegal(row.spec, target, config, tokens)) {
+      programs.push_back(codegen::generate(row.spec, target, config, tokens));
+    }
+  }
+  return programs;
+}
+
+}  // namespace moejit::cli

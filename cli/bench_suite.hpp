@@ -1,0 +1,36 @@
+// The rows that `moejit bench` times, from a CSV file.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "moejit/spec.hpp"
+
+namespace moejit::cli {
+
+inline constexpr int max_suite_rows = 10000;
+
+struct SuiteRow {
+  std::string layer;
+  Spec spec;
+  int tokens = 0;
+  std::optional<double> distinct_experts{};
+  std::optional<double> best_peer_us{};
+  /// Every column but `layer`, `tokens` and the Spec's, by its name in lower case, to be passed on to the report.
+  std::vector<std::pair<std::string, std::string>> other_cells{};
+};
+
+/// Throws a Failure that names the line and the column. Never empty.
+[[nodiscard]] std::vector<SuiteRow> read_suite(const std::string& path);
+
+using Cells = std::vector<std::string>;
+/// Skips blank rows, and puts the file and the line in front of any error, those of `visit` too.
+void for_each_csv_row(const std::string& path, const std::function<void(const Cells&)>& visit);
+
+/// Empty unless all of `text` is one finite number.
+[[nodiscard]] std::optional<double> parse_number(const std::string& text);
+
+}  // namespace moejit::cli

@@ -1,0 +1,55 @@
+// The commands that need a GPU. Each returns its exit status, which is 1 after a wrong result, or throws.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/options.hpp"
+
+namespace moejit::cli {
+
+/// Each one that is absent has the library's default.
+struct FirstUseOptions {
+  std::optional<bool> tune;
+  std::optional<double> budget;
+};
+
+struct RunOptions {
+  ModelOptions model;
+  KernelOptions kernels;
+  FirstUseOptions first_use;
+  int tokens = 0;
+  std::optional<int> max_tokens;
+  std::optional<int> repeats;
+  bool skew = false;
+  bool json = false;
+};
+int run(const RunOptions& options);
+
+struct TuneOptions {
+  ModelOptions model;
+  KernelOptions kernels;
+  int max_tokens = 16384;
+  double budget = 60;  ///< Seconds for each distinct layer
+  bool json = false;
+};
+int tune(const TuneOptions& options);
+
+struct BenchOptions {
+  ModelOptions model;  ///< With a suite, only `--weights`, which selects rows, and `--dtype`
+  KernelOptions kernels;
+  FirstUseOptions first_use;
+  std::string suite;
+  std::vector<std::string> layers;
+  std::vector<int> tokens;
+  std::vector<std::string> configs;  ///< Each a config, "default" or "@FILE"
+  bool candidates = false;
+  bool profile_steps = false;
+  bool skew = false;
+  bool csv = false;
+  bool json = false;
+};
+int bench(const BenchOptions& options);
+
+}  // namespace moejit::cli

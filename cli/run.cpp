@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <chrono>
+#include <nlohmann/json.hpp>
+
+#include "api/prepare.hpp"
+#include "cli/gpu.hpp"
+#include "codegen/spec.hpp"
+#include "runtime/bind.hpp"
+#include "tuning/check.hpp"
+#include "tuning/timing.hpp"
+
+namespace moejit::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+/// A Problem's call as an engine would describe it to the C ABI.
+moejit_args described(const runtime::Plan& plan, const device::Args& args, const runtime::DeviceBuffer& workspace) {
+  const Spec& spec = plan.spec();
+  using Shape = std::vector<std::int64_t>;
+  const auto typed = [&](const void* data, auto type, const Shape& shape) {
+    if (data == nullptr) return moejit_tensor{};
+    return moejit_contiguous(data, static_cast<int>(type), plan.device().ordinal, static_cast<int>(shape.size()),
+                             shape.data());
+  };
+  const auto tensor = [&](const void* data, const Shape& shape) { return typed(data, spec.dtype, shape); };
+  const auto table = [&](const device::Table& any, const Shape& shape) { return typed(any.data, any.type, shape); };
+  const std::int64_t experts = codegen::local_experts(spec);
+  const std::int64_t halves = codegen::is_gated(spec) ? 2 : 1;
+  const auto matrices = [&](const void* data, std::int64_t outputs, std::int64_t inputs) {
+    return tensor(data, spec.transposed ? Shape{experts, inputs, outputs} : Shape{experts, outputs, inputs});
+  };
+  const Shape rows =
+      spec.layout == Layout::batched ? Shape{experts, args.batch_rows, spec.hidden} : Shape{args.tokens, spec.hidden};
+
+  moejit_args call{};
+  call.struct_size = sizeof call;
+  call.input = tensor(args.input.data, rows);
+  call.output = tensor(args.output.data, rows);
+  call.logits = table(args.logits, {args.tokens, spec.experts});
+  call.gate_up = matrices(args.gate_up, halves * spec.intermediate, spec.hidden);
+  call.down = matrices(args.down, spec.hidden, spec.intermediate);
+  call.workspace = workspace.data();
+  call.workspace_bytes = workspace.size();
+  call.gate_up_bias = tensor(args.gate_up_bias, {experts, halves * spec.intermediate});
+  call.down_bias = tensor(args.down_bias, {experts, spec.hidden});
+  call.shared_gate_up = tensor(args.shared_gate_up, {halves * spec.shared_intermediate, spec.hidden});
+  call.shared_down = tensor(args.shared_down, {spec.hidden, spec.shared_intermediate});
+  call.shared_gate = tensor(args.shared_gate, {spec.hidden});
+  call.selection_bias = table(args.selection_bias, {spec.experts});
+  call.expert_scales = table(args.expert_scales, {spec.experts});
+  call.token_ids = table(args.token_ids, {args.tokens});
+  call.hash_table = table(args.hash_table, {args.vocabulary, spec.top_k});
+  call.expert_map = typed(args.expert_map, DType::int32, {spec.experts});
+  call.counts = typed(args.counts, DType::int32, {experts});
+  return call;
+}
+
+/// The median time that the host spends in one call, with the checks of its tensors.
+double host_us(const runtime::Plan& plan, const tuning::Problem& problem, const device::Args& args) {
+  const moejit_args call = described(plan, args, problem.workspace());
+  const runtime::Stream& stream = problem.probe().stream();
+  std::vector<double> times(21);
+  for (double& us : times) {
+    const auto start = std::chrono::steady_clock::now();
+    plan.run(runtime::bind(plan.spec(), plan.max_tokens(), plan.device().ordinal, call), call.workspace, stream.get());
+    us = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+  stream.synchronize();
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+/// How many of `repeats` runs give other bits than the output holds now.
+int count_differing_runs(const runtime::Plan& plan, const tuning::Problem& problem, const device::Args& args,
+                         int repeats) {
+  const runtime::Stream& stream = problem.probe().stream();
+  std::vector<device::u16> first(std::size_t{1} * args.tokens * plan.spec().hidden);
+  std::vector<device::u16> again(first.size());
+  const std::size_t bytes = first.size() * sizeof(device::u16);
+  stream.copy(first.data(), args.output.data, bytes);
+  int differing = 0;
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    stream.fill(args.output.data, tuning::poison, bytes);
+    plan.run(args, problem.workspace().data(), stream.get());
+    stream.copy(again.data(), args.output.data, bytes);
+    differing += again != first ? 1 : 0;
+  }
+  return differing;
+}
+
+Json run_layer(const Gpu& gpu, const std::string& name, const Spec& spec, const RunOptions& options) {
+  const int tokens = options.tokens;
+  const auto [plan, stats] = api::prepare_plan(spec, options.max_tokens.value_or(tokens), gpu.device, gpu.settings);
+  const tuning::Probe probe = gpu.make_probe();
+  tuning::Problem problem(probe, spec, {.max_tokens = tokens, .timed = true, .skewed = options.skew});
+  const tuning::Checker checker(problem, std::array{tokens});
+  const tuning::Launch launch = tuning::launch_of(plan);
+  const std::vector<device::Args> calls = problem.calls(tokens);
+
+  const tuning::CheckResult eager = checker.check(tokens, launch);
+  const runtime::Graph graph(
+      probe.stream().get(), [&] { launch(calls.front(), problem.workspace().data(), probe.stream().get()); },
+      CU_STREAM_CAPTURE_MODE_GLOBAL);
+  graph.launch(probe.stream().get());
+  const tuning::CheckResult replayed =
+      checker.check(tokens, [&](const device::Args&, void*, CUstream stream) { graph.launch(stream); });
+  const bool is_quick = std::int64_t{tokens} * spec.hidden <= 1 << 23;
+  const int repeats = options.repeats.value_or(is_quick ? 100 : 10);
+  const int differing = count_differing_runs(plan, problem, calls.front(), repeats);
+
+  std::vector<std::string> faults;
+  if (!eager.passed()) faults.push_back("eagerly, " + eager.fault);
+  if (!replayed.passed()) faults.push_back("in a graph, " + replayed.fault);
+  if (differing > 0) faults.push_back(fmt::format("{} of {} repeated runs gave other bits", differing, repeats));
+
+  const double distinct = problem.match_distinct_experts(tokens, std::nullopt);
+  const double time_us = tuning::TimedGraph(problem, calls, launch).measure_us();
+  const double read_us = tuning::read_limit_us(problem, tokens, distinct);
+  const double call_us = host_us(plan, problem, calls.front());
+  const double error = std::max(eager.error, replayed.error);
+  const std::string config = codegen::to_string(plan.config_for(tokens));
+
+  if (!options.json) {
+    const auto line = [](std::string_view label, const std::string& text) { fmt::print("  {:<11}{}\n", label, text); };
+    fmt::print("{}, {} tokens, on {}\n", name, calls.front().tokens, gpu.device.name);
+    line("check", faults.empty()
+                      ? fmt::format("passed, eagerly and in a replayed graph; {} runs gave identical bits", repeats)
+                      : fmt::format("FAILED: {}", fmt::join(faults, "; ")));
+    line("error", fmt::format("{:.4f} (relative L2, the worst of {} rows)", error, eager.compared_rows));
+    line("time", fmt::format("{:.1f} us, with {:.1f} experts in use", time_us, distinct));
+    line("read limit", fmt::format("{:.1f} us", read_us));
+    line("host", fmt::format("{:.1f} us a call", call_us));
+    line("config", config);
+    line("plan", fmt::format("{:.3f} s: {} kernels compiled, {} cached, {} token ranges tuned", stats.seconds,
+                             stats.compiled, stats.cached, stats.tuned));
+    line("workspace", fmt::format("{} bytes", plan.workspace_bytes(tokens)));
+  }
+  return {{"layer", name},
+          {"spec", to_json(spec)},
+          {"tokens", calls.front().tokens},
+          {"passed", faults.empty()},
+          {"faults", faults},
+          {"error", error},
+          {"compared_rows", eager.compared_rows},
+          {"repeats", repeats},
+          {"time_us", time_us},
+          {"read_us", read_us},
+          {"distinct_experts", distinct},
+          {"host_us", call_us},
+          {"config", config},
+          {"plan_seconds", stats.seconds},
+          {"compiled", stats.compiled},
+          {"cached", stats.cached},
+          {"tuned", stats.tuned},
+          {"workspace_bytes", plan.workspace_bytes(tokens)}};
+}
+
+}  // namespace
+
+int run(const RunOptions& options) {
+  const models::Model model = resolve(options.model).front();
+  const int max_tokens = options.max_tokens.value_or(options.tokens);
+  if (options.tokens > max_tokens) {
+    throw Failure(Fault::invalid_argument, "--tokens is {}; it must be at most --max-tokens, which is {}",
+                  options.tokens, max_tokens);
+  }
+  for (const models::Layer& layer : model.layers) codegen::check_buildable(layer.spec, max_tokens);
+
+  const Gpu gpu(options.kernels, options.first_use);
+  Json layers = Json::array();
+  bool passed = true;
+  for (std::size_t i = 0; i < model.layers.size(); ++i) {
+    layers.push_back(run_layer(gpu, layer_name(model, i), model.layers[i].spec, options));
+    passed &= layers.back()["passed"].get<bool>();
+  }
+  if (options.json)
+    print_json({{"model", model.name}, {"gpu", gpu.device.name}, {"passed", passed}, {"layers", layers}});
+  return passed ? 0 : 1;
+}
+
+}  // namespace moejit::cli
