@@ -27,20 +27,27 @@ class FewGemm {
     route(args_.tokens == 1 ? smaller(slot + 1, Layer::top_k) : Layer::top_k);
     expert_ = shared_.slot_experts[slot];
     bool repeated = false;
-    for (int earlier = lane_index(); earlier < slot; earlier += 32)
-      repeated |= shared_.slot_experts[earlier] == expert_;
-    if (expert_ < 0 || ptx::ballot(repeated) != 0) return;
+    MOEJIT_UNROLL
+    for (int first = 0; first < slots; first += 32) {
+      const int earlier = first + lane_index();
+      repeated |= (earlier < slot) & (shared_.slot_experts[smaller(earlier, slot)] == expert_);
+    }
+    if (ptx::ballot(repeated || expert_ < 0) != 0) return;
 
-    start_weights(1);
-    start_tokens();
+    pieces_ = pieces_per_expert;
+    MOEJIT_UNROLL
+    for (int stage = 0; stage < stages; ++stage) {
+      copy_weights(warp_index() + stage * warps, stage);
+      copy_tokens(warp_index() + stage * warps, stage);
+    }
     const Output mine = my_output();
+    const SortedRow use = mine.exists ? use_of(expert_, mine.token) : SortedRow{-1, 0.0F};
     float bias[2][2];
     MOEJIT_UNROLL
     for (int i = 0; i < 4; ++i) bias[i / 2][i % 2] = G::bias(args_, expert_, i / 2 % G::halves, mine.column + i % 2);
     multiply();
 
-    if (!mine.exists || shared_.uses[0][mine.token].slot < 0) return;
-    const SortedRow use = shared_.uses[0][mine.token];
+    if (use.slot < 0) return;
     float results[2];
     with_storage<G>(expert_, [&](auto storage) {
       MOEJIT_UNROLL
@@ -61,9 +68,20 @@ class FewGemm {
     route(Layer::top_k);
     if (warp_index() == 0) list_distinct_experts();
     ptx::sync_block();
-    start_weights(shared_.expert_count);
+    pieces_ = shared_.expert_count * pieces_per_expert;
+    MOEJIT_NO_UNROLL
+    for (int stage = 0; stage < stages; ++stage) copy_weights(warp_index() + stage * warps, stage);
+    MOEJIT_NO_UNROLL
+    for (int i = ptx::thread_index(); i < shared_.expert_count * Shape::tokens; i += Shape::threads) {
+      const int token = i % Shape::tokens;
+      const int index = i / Shape::tokens;
+      shared_.uses[index][token] = token < args_.tokens ? use_of(shared_.experts[index], token) : SortedRow{-1, 0.0F};
+    }
+    ptx::sync_block();
+
     ptx::wait_for_previous_kernel();
-    start_tokens();
+    MOEJIT_UNROLL
+    for (int stage = 0; stage < stages; ++stage) copy_tokens(warp_index() + stage * warps, stage);
     const Output mine = my_output();
     float results[2] = {};
     if (mine.exists) add_biases_and_residual(results, mine);
@@ -96,7 +114,7 @@ class FewGemm {
       Stage ring[stages];
       float sums[8][Shape::rows + 4];  // Padded against bank conflicts
     } of_warp[warps];
-    SortedRow uses[most_experts][Shape::tokens];  // A token's first slot with that expert, or -1, and its whole weight
+    SortedRow uses[most_experts][Shape::tokens];
     int slot_experts[slots];
     float slot_weights[slots];
     int experts[most_experts];
@@ -117,7 +135,8 @@ class FewGemm {
 
   MOEJIT_DEVICE void route(int rounds) {
     const int lane = lane_index();
-    for (int token = warp_index(); token < args_.tokens; token += warps) {
+    MOEJIT_NO_UNROLL
+    for (int token = ptx::shuffle(warp_index(), 0); token < args_.tokens; token += warps) {
       const Choice choice = choose<Layer, (G::weighted || !G::up)>(args_, token, rounds);
       if (lane >= Layer::top_k) continue;
       shared_.slot_experts[token * Layer::slots_per_token + lane] = local_expert<Layer>(args_, choice.id);
@@ -125,6 +144,7 @@ class FewGemm {
       if (!G::up && ptx::block_index() == 0) report_choice(args_, token, choice);
     }
     // The last warps take the shared expert, since the first ones are busy.
+    MOEJIT_NO_UNROLL
     for (int token = warps - 1 - warp_index(); Layer::shared_slices > 0 && token < args_.tokens; token += warps) {
       const float weight = G::up ? 1.0F : shared_weight<Layer>(args_, token);
       if (lane >= Layer::shared_slices) continue;
@@ -137,12 +157,13 @@ class FewGemm {
   MOEJIT_DEVICE void list_distinct_experts() {
     const int used_slots = args_.tokens * Layer::slots_per_token;
     int count = 0;
+    MOEJIT_NO_UNROLL
     for (int slot = lane_index(); slot - lane_index() < used_slots; slot += 32) {
       const int expert = slot < used_slots ? shared_.slot_experts[slot] : -1;
       bool first = expert >= 0;
       MOEJIT_UNROLL
       for (int earlier = 0; earlier < slots; ++earlier)
-        first &= earlier >= slot || shared_.slot_experts[earlier] != expert;
+        first &= (earlier >= slot) | (shared_.slot_experts[earlier] != expert);
       const u32 firsts = ptx::ballot(first);
       if (first) shared_.experts[count + ptx::count_bits(firsts & ((1U << lane_index()) - 1))] = expert;
       count += ptx::count_bits(firsts);
@@ -152,30 +173,18 @@ class FewGemm {
 
   [[nodiscard]] MOEJIT_DEVICE int expert_at(int index) const { return G::up ? expert_ : shared_.experts[index]; }
 
-  /// Sets the first weights on their way, and while they come works out which tokens each expert serves.
-  MOEJIT_DEVICE void start_weights(int expert_count) {
-    pieces_ = expert_count * pieces_per_expert;
-    MOEJIT_NO_UNROLL
-    for (int stage = 0; stage < stages; ++stage) copy_weights(warp_index() + stage * warps, stage);
-
-    for (int i = ptx::thread_index(); i < expert_count * Shape::tokens; i += Shape::threads) {
-      const int token = i % Shape::tokens;
-      const int expert = expert_at(i / Shape::tokens);
-      SortedRow use{-1, 0.0F};
-      MOEJIT_UNROLL
-      for (int choice = Layer::slots_per_token - 1; choice >= 0; --choice) {
-        const int slot = token * Layer::slots_per_token + choice;
-        if (token < args_.tokens && shared_.slot_experts[slot] == expert)
-          use = {slot, use.weight + shared_.slot_weights[slot]};
-      }
-      shared_.uses[i / Shape::tokens][token] = use;
-    }
-    ptx::sync_block();
-  }
-
-  MOEJIT_DEVICE void start_tokens() {
+  /// The token's first slot with this expert, or -1, and the weight of all its slots with it.
+  [[nodiscard]] MOEJIT_DEVICE SortedRow use_of(int expert, int token) const {
+    SortedRow use{-1, 0.0F};
     MOEJIT_UNROLL
-    for (int stage = 0; stage < stages; ++stage) copy_tokens(warp_index() + stage * warps, stage);
+    for (int choice = Layer::slots_per_token - 1; choice >= 0; --choice) {
+      const int slot = token * Layer::slots_per_token + choice;
+      const bool matches = shared_.slot_experts[slot] == expert;
+      const float weight = shared_.slot_weights[slot];
+      use.slot = matches ? slot : use.slot;
+      use.weight += matches ? weight : 0.0F;
+    }
+    return use;
   }
 
   MOEJIT_DEVICE Stage& my_stage(int stage) { return shared_.of_warp[warp_index()].ring[stage]; }
@@ -192,8 +201,8 @@ class FewGemm {
   MOEJIT_DEVICE void copy_tokens(int piece, int stage) {
     if (piece < pieces_) {
       const RowGather<Layer, Shape::tokens, Shape::depth, 32> gather(params_, G::up, [&](int token) {
-        const int slot = shared_.uses[piece / pieces_per_expert][token].slot;
-        return G::up && slot >= 0 ? token : slot;
+        if constexpr (G::up) return token < args_.tokens ? token : -1;
+        return shared_.uses[piece / pieces_per_expert][token].slot;
       });
       gather.copy(my_stage(stage).tokens, piece % pieces_per_expert * Shape::depth);
     }
@@ -216,8 +225,12 @@ class FewGemm {
         multiply_stage<Layer::dtype>(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0, 8);
       });
       ptx::sync_warp();
-      copy_weights(piece + stages * warps, stage);
-      copy_tokens(piece + stages * warps, stage);
+      if constexpr (stages * warps < most_experts * pieces_per_expert) {
+        copy_weights(piece + stages * warps, stage);
+        copy_tokens(piece + stages * warps, stage);
+      } else {
+        ptx::commit_copies();
+      }
       stage = stage + 1 == stages ? 0 : stage + 1;
 
       // The column of a token that did not choose this expert holds stale bits, so it is skipped, not scaled by zero.
@@ -226,7 +239,7 @@ class FewGemm {
         const SortedRow use = shared_.uses[index][(first_token + i % 2) % Shape::tokens];
         const float factor = G::up ? 1.0F : G::factor(expert, use.weight);
         MOEJIT_UNROLL
-        for (int m = 0; m < Shape::rows / 16; ++m) totals[m][i] += use.slot >= 0 ? factor * sums[m][i] : 0.0F;
+        for (int m = 0; m < Shape::rows / 16; ++m) totals[m][i] += G::up || use.slot >= 0 ? factor * sums[m][i] : 0.0F;
       }
     }
 

@@ -24,6 +24,7 @@ class Sorter {
   MOEJIT_DEVICE void route() {
     const Args& args = params_.args;
     const int lane = lane_index();
+    MOEJIT_NO_UNROLL
     for (int token = first_token_ + warp_index(); token < end_token_; token += Shape::threads / 32) {
       const int slot = token * Layer::slots_per_token + lane;
       const Choice choice = choose<Layer, true>(args, token);
@@ -53,10 +54,12 @@ class Sorter {
   MOEJIT_DEVICE void add_all_blocks_counts() {
     // With fewer experts than threads, several threads share an expert's blocks.
     constexpr int sharers = larger(Shape::threads / experts, 1);
+    MOEJIT_NO_UNROLL
     for (int i = ptx::thread_index(); i < sharers * experts; i += Shape::threads) {
       const int expert = i % experts;
       int all = 0;
       int earlier = 0;
+      MOEJIT_NO_UNROLL
       for (int first = i / experts; first < ptx::block_count(); first += 16 * sharers) {
         MOEJIT_UNROLL
         for (int j = 0; j < 16; ++j) {
@@ -78,6 +81,7 @@ class Sorter {
     for_each_expert([&](int expert) { write_tiles(expert); });
     if constexpr (Layer::layout == Layout::tokens) {
       const Scratch& scratch = params_.scratch;
+      MOEJIT_NO_UNROLL
       for (int slot = first_token_ * Layer::slots_per_token + ptx::thread_index();
            slot < end_token_ * Layer::slots_per_token; slot += Shape::threads) {
         const int expert = scratch.slot_experts[slot];
@@ -100,6 +104,7 @@ class Sorter {
 
   template <class Work>
   static MOEJIT_DEVICE void for_each_expert(Work work) {
+    MOEJIT_NO_UNROLL
     for (int expert = ptx::thread_index(); expert < experts; expert += Shape::threads) work(expert);
   }
 
@@ -156,6 +161,7 @@ class Sorter {
     const int count = shared_.counts[expert];
     const int tiles = ceil_div(count, Shape::tile_rows);
     const int units = ceil_div(count, 16);
+    MOEJIT_NO_UNROLL
     for (int tile = ptx::block_index(); tile < tiles; tile += ptx::block_count()) {
       const int first = 16 * (units / tiles * tile + smaller(tile, units % tiles));
       const int rows = smaller(16 * (units / tiles + (tile < units % tiles ? 1 : 0)), count - first);

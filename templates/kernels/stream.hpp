@@ -76,6 +76,7 @@ class StreamGemm {
       gather.copy(shared.ring[step].tokens, step * Shape::depth);
       ptx::commit_copies();
     }
+    MOEJIT_NO_UNROLL
     for (int line = ptx::thread_index(); line < tile.rows; line += threads) {
       shared.rows[line] = sorted_row<Layer>(params, tile.first_row + line);
     }

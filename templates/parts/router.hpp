@@ -18,7 +18,7 @@ class TokenRouter {
   MOEJIT_DEVICE TokenRouter(const Args& args, int token) : args_(args), token_(token) {
     logits_.load(args.logits, token);
     if constexpr (Layer::selection_bias) bias_.load(args.selection_bias, 0);
-    if constexpr (score_kind == Score::softmax) prepare_softmax();
+    if constexpr (softmax_sees_all && Layer::selection_bias) prepare_softmax();
   }
 
   /// Only the first `rounds` choices are found.
@@ -43,12 +43,14 @@ class TokenRouter {
     return top_k_of_keys(keys, rounds);
   }
 
-  [[nodiscard]] MOEJIT_DEVICE float weigh(int id) const {
+  [[nodiscard]] MOEJIT_DEVICE float weigh(int id) {
     const bool chosen = lane_index() < Layer::top_k && is_index(id, Layer::experts);
     const float logit = chosen ? load_float(args_.logits, token_, id) : 0.0F;
     float scale = Layer::routed_scale;
     if (kind == Router::gemma4 && chosen) scale *= load_float(args_.expert_scales, 0, id);
     if constexpr (kind == Router::sparsemixer) return share_among_close_logits(id, logit) * scale;
+    if constexpr (softmax_sees_all && !Layer::selection_bias) prepare_softmax();
+    if constexpr (score_kind == Score::softmax && !softmax_sees_all) largest_logit_ = ptx::shuffle(logit, 0);
     float weight = chosen ? score(logit) : 0.0F;
     if constexpr (normalizes) weight *= ptx::fast_reciprocal(divisor(warp_sum(weight)));
     return weight * scale;
@@ -67,18 +69,19 @@ class TokenRouter {
   static constexpr bool normalizes =
       kind == Router::topk_then_softmax || (Layer::renormalize && kind != Router::sigmoid_on_input);
 
+  /// Otherwise the best logit is the first choice, and normalising the winners cancels the softmax's own sum.
+  static constexpr bool softmax_sees_all = score_kind == Score::softmax && kind != Router::sparsemixer &&
+                                           (!normalizes || kind == Router::softmax_bias || Layer::hash_routing);
+
   MOEJIT_DEVICE void prepare_softmax() {
     u32 keys[per_lane];
     MOEJIT_UNROLL
     for (int i = 0; i < per_lane; ++i) keys[i] = Row::exists(i) ? key_of(logits_[i]) : 0;
     largest_logit_ = value_of(largest_key(keys));
-    // Normalising the winners cancels the softmax's own sum.
-    if constexpr (!normalizes || kind == Router::softmax_bias) {
-      float sum = 0.0F;
-      MOEJIT_UNROLL
-      for (int i = 0; i < per_lane; ++i) sum += Row::exists(i) ? exponential(logits_[i] - largest_logit_) : 0.0F;
-      softmax_scale_ = ptx::fast_reciprocal(warp_sum(sum));
-    }
+    float sum = 0.0F;
+    MOEJIT_UNROLL
+    for (int i = 0; i < per_lane; ++i) sum += Row::exists(i) ? exponential(logits_[i] - largest_logit_) : 0.0F;
+    softmax_scale_ = ptx::fast_reciprocal(warp_sum(sum));
   }
 
   [[nodiscard]] MOEJIT_DEVICE float score(float logit) const {
@@ -129,7 +132,7 @@ MOEJIT_DEVICE Choice choose(const Args& args, int token, int rounds = Layer::top
     const int column = smaller(lane_index(), Layer::top_k - 1);
     return {load_index(args.ids, token, column), Weighted ? load_float(args.weights, token, column) : 0.0F};
   }
-  const TokenRouter<Layer> router(args, token);
+  TokenRouter<Layer> router(args, token);
   const int id = router.select(Weighted ? Layer::top_k : rounds);
   return {id, Weighted ? router.weigh(id) : 0.0F};
 }
