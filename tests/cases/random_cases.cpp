@@ -51,6 +51,7 @@ Spec any_spec(Dice& dice, codegen::Family family) {
     spec.top_groups = dice.between(1, spec.groups);
     spec.experts = spec.groups * dice.between(2, 9);
   }
+  if (spec.router == Router::sigmoid_on_input && family == codegen::Family::few) spec.top_k = 1;
   if (!spec.expert_map) spec.first_expert = dice.between(0, spec.local_experts);
   if (family != codegen::Family::few && dice.one_in(4)) {
     spec.layout = dice.one_in(2) ? Layout::sorted : Layout::batched;

@@ -71,8 +71,8 @@ void copy_box_row(u32 address, const codegen::TensorMapShape& shape, const std::
 
 }  // namespace
 
-void copy_async(void* shared, const void* global, bool inside, u64 /*policy*/) {
-  grid().thread().copies.issue({shared, global, inside ? 16U : 0U});
+void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 /*policy*/) {
+  grid().thread().copies.issue({static_cast<char*>(shared) + offset, global, inside ? 16U : 0U});
 }
 void commit_copies() { grid().thread().copies.commit(); }
 void wait_for_copy_groups(int pending) { grid().thread().copies.leave_groups(pending); }

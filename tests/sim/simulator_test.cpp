@@ -82,7 +82,7 @@ TEST_F(Simulator, SaysWhoWaitsInADeadlock) {
 TEST_F(Simulator, CopiesLandNoSoonerThanTheirWait) {
   EXPECT_EQ(complaint({R"(wait_for_previous_kernel();
                           if (me > 0) return;
-                          copy_async(shared, in, true);
+                          copy_async(shared, 0, in, true, 0);
                           commit_copies();
                           out[0] = shared[0];
                           wait_for_copies<0>();

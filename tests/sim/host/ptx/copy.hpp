@@ -7,7 +7,10 @@ namespace moejit::device::ptx {
 
 inline u64 l2_policy(bool /*evict_first*/) { return 0; }
 
-MOEJIT_SIMULATED void copy_async(void* shared, const void* global, bool inside, u64 policy = 0);
+MOEJIT_SIMULATED void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 policy);
+inline void copy_row_async(void* shared, u32 offset, const void* global, int row, u32 stride_bytes, bool inside) {
+  if (row >= 0) copy_async(shared, offset, static_cast<const char*>(global) + u64{stride_bytes} * row, inside, 0);
+}
 MOEJIT_SIMULATED void commit_copies();
 
 MOEJIT_SIMULATED void wait_for_copy_groups(int pending);
