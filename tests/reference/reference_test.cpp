@@ -240,7 +240,7 @@ TEST_F(Reference, MultipliesAMatrixTooLargeForOneFetch) {
       std::memcpy(to, from, bytes);
     };
     Vector expected = x;
-    std::ranges::rotate(expected, transposed ? expected.end() - 1 : expected.begin() + 1);
+    std::rotate(expected.begin(), transposed ? expected.end() - 1 : expected.begin() + 1, expected.end());
     const Linear shift{.weights = weights.data(), .outputs = size, .inputs = size, .transposed = transposed};
     EXPECT_THAT(multiply(shift, {x, x}, fetch), ElementsAre(expected, expected));
     ASSERT_EQ(fetches.size(), 2);
