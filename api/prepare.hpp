@@ -21,7 +21,8 @@ struct Prepared {
 [[nodiscard]] Prepared prepare_plan(const Spec& spec, int max_tokens, const runtime::Device& device,
                                     const runtime::Settings& settings);
 
-/// Fills the writable cache with the default configs' cubins. It needs no GPU, and throws if they cannot be stored.
+/// Gets the default and the recorded configs' cubins into the cache. It needs no GPU, and throws if it cannot store
+/// them.
 Stats build_cache(const Spec& spec, int max_tokens, const codegen::Target& target, const runtime::Settings& settings);
 
 }  // namespace moejit::api

@@ -171,7 +171,8 @@ MOEJIT_API const char* moejit_version(void);
 /* The message of this thread's latest failure, valid until its next one. */
 MOEJIT_API const char* moejit_last_error(void);
 
-/* Does all the slow work: compiles or loads, and tunes, the kernels for every token count up to the maximum. */
+/* Does all the slow work: compiles or loads, and tunes, the kernels for every token count up to the maximum.
+ * `options` may be null. */
 MOEJIT_API moejit_status moejit_plan_create(const moejit_spec* spec, const moejit_options* options, moejit_plan** plan);
 
 /* The plan must outlive its queued work and every graph that captured it. Null is allowed. */
