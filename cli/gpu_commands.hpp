@@ -22,6 +22,7 @@ struct RunOptions {
   int tokens = 0;
   std::optional<int> max_tokens;
   std::optional<int> repeats;
+  bool check_only = false;
   bool skew = false;
   bool json = false;
 };

@@ -114,6 +114,7 @@ void add_run(CLI::App& app) {
   command.add_option("--max-tokens", options.max_tokens, "The plan's limit; --tokens by default");
   command.add_option("--repeats", options.repeats, "Runs that must give identical bits; 100, or 10 of a large output")
       ->check(CLI::Range(0, 1000000));
+  command.add_flag("--check-only", options.check_only, "Time nothing, as suits a sanitizer");
   add_skew(command, options.skew);
   add_first_use(command, options.first_use);
   add_kernel_options(command, options.kernels);

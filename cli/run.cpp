@@ -93,7 +93,7 @@ Json run_layer(const Gpu& gpu, const std::string& name, const Spec& spec, const 
   const int tokens = options.tokens;
   const auto [plan, stats] = api::prepare_plan(spec, options.max_tokens.value_or(tokens), gpu.device, gpu.settings);
   const tuning::Probe probe = gpu.make_probe();
-  tuning::Problem problem(probe, spec, {.max_tokens = tokens, .timed = true, .skewed = options.skew});
+  tuning::Problem problem(probe, spec, {.max_tokens = tokens, .timed = !options.check_only, .skewed = options.skew});
   const tuning::Checker checker(problem, std::array{tokens});
   const tuning::Launch launch = tuning::launch_of(plan);
   const std::vector<device::Args> calls = problem.calls(tokens);
@@ -114,46 +114,48 @@ Json run_layer(const Gpu& gpu, const std::string& name, const Spec& spec, const 
   if (!replayed.passed()) faults.push_back("in a graph, " + replayed.fault);
   if (differing > 0) faults.push_back(fmt::format("{} of {} repeated runs gave other bits", differing, repeats));
 
+  Json report = {{"layer", name},
+                 {"spec", to_json(spec)},
+                 {"tokens", calls.front().tokens},
+                 {"passed", faults.empty()},
+                 {"faults", faults},
+                 {"error", std::max(eager.error, replayed.error)},
+                 {"compared_rows", eager.compared_rows},
+                 {"repeats", repeats},
+                 {"config", to_string(plan.config_for(tokens))},
+                 {"plan_seconds", stats.seconds},
+                 {"compiled", stats.compiled},
+                 {"cached", stats.cached},
+                 {"tuned", stats.tuned},
+                 {"workspace_bytes", plan.workspace_bytes(tokens)}};
+  if (options.check_only) return report;
   const double distinct = problem.match_distinct_experts(tokens, std::nullopt);
-  const double time_us = tuning::TimedGraph(problem, calls, launch).measure_us();
-  const double read_us = tuning::read_limit_us(problem, tokens, distinct);
-  const double call_us = host_us(plan, problem, calls.front());
-  const double error = std::max(eager.error, replayed.error);
-  const std::string config = codegen::to_string(plan.config_for(tokens));
+  report["distinct_experts"] = distinct;
+  report["time_us"] = tuning::TimedGraph(problem, calls, launch).measure_us();
+  report["read_us"] = tuning::read_limit_us(problem, tokens, distinct);
+  report["host_us"] = host_us(plan, problem, calls.front());
+  return report;
+}
 
-  if (!options.json) {
-    const auto line = [](std::string_view label, const std::string& text) { fmt::print("  {:<11}{}\n", label, text); };
-    fmt::print("{}, {} tokens, on {}\n", name, calls.front().tokens, gpu.device.name);
-    line("check", faults.empty()
-                      ? fmt::format("passed, eagerly and in a replayed graph; {} runs gave identical bits", repeats)
-                      : fmt::format("FAILED: {}", fmt::join(faults, "; ")));
-    line("error", fmt::format("{:.4f} (relative L2, the worst of {} rows)", error, eager.compared_rows));
-    line("time", fmt::format("{:.1f} us, with {:.1f} experts in use", time_us, distinct));
-    line("read limit", fmt::format("{:.1f} us", read_us));
-    line("host", fmt::format("{:.1f} us a call", call_us));
-    line("config", config);
-    line("plan", fmt::format("{:.3f} s: {} kernels compiled, {} cached, {} token ranges tuned", stats.seconds,
-                             stats.compiled, stats.cached, stats.tuned));
-    line("workspace", fmt::format("{} bytes", plan.workspace_bytes(tokens)));
+void print_layer(const Json& report, const std::string& gpu) {
+  const auto number = [&](const char* key) { return report[key].get<double>(); };
+  const auto whole = [&](const char* key) { return report[key].get<std::int64_t>(); };
+  const auto line = [](std::string_view label, const std::string& text) { fmt::print("  {:<11}{}\n", label, text); };
+  const auto faults = report["faults"].get<std::vector<std::string>>();
+  fmt::print("{}, {} tokens, on {}\n", report["layer"].get<std::string>(), whole("tokens"), gpu);
+  line("check", faults.empty() ? fmt::format("passed, eagerly and in a replayed graph; {} runs gave identical bits",
+                                             whole("repeats"))
+                               : fmt::format("FAILED: {}", fmt::join(faults, "; ")));
+  line("error", fmt::format("{:.4f} (relative L2, the worst of {} rows)", number("error"), whole("compared_rows")));
+  if (report.contains("time_us")) {
+    line("time", fmt::format("{:.1f} us, with {:.1f} experts in use", number("time_us"), number("distinct_experts")));
+    line("read limit", fmt::format("{:.1f} us", number("read_us")));
+    line("host", fmt::format("{:.1f} us a call", number("host_us")));
   }
-  return {{"layer", name},
-          {"spec", to_json(spec)},
-          {"tokens", calls.front().tokens},
-          {"passed", faults.empty()},
-          {"faults", faults},
-          {"error", error},
-          {"compared_rows", eager.compared_rows},
-          {"repeats", repeats},
-          {"time_us", time_us},
-          {"read_us", read_us},
-          {"distinct_experts", distinct},
-          {"host_us", call_us},
-          {"config", config},
-          {"plan_seconds", stats.seconds},
-          {"compiled", stats.compiled},
-          {"cached", stats.cached},
-          {"tuned", stats.tuned},
-          {"workspace_bytes", plan.workspace_bytes(tokens)}};
+  line("config", report["config"]);
+  line("plan", fmt::format("{:.3f} s: {} kernels compiled, {} cached, {} token ranges tuned", number("plan_seconds"),
+                           whole("compiled"), whole("cached"), whole("tuned")));
+  line("workspace", fmt::format("{} bytes", whole("workspace_bytes")));
 }
 
 }  // namespace
@@ -172,6 +174,7 @@ int run(const RunOptions& options) {
   bool passed = true;
   for (std::size_t i = 0; i < model.layers.size(); ++i) {
     layers.push_back(run_layer(gpu, layer_name(model, i), model.layers[i].spec, options));
+    if (!options.json) print_layer(layers.back(), gpu.device.name);
     passed &= layers.back()["passed"].get<bool>();
   }
   if (options.json)

@@ -13,6 +13,8 @@ constexpr double hopeless = 1.25;  // Of the best time so far
 constexpr int final_rounds = 5;
 constexpr double clear_win = 0.98;
 constexpr double rout = 0.9;
+// Time is set aside for the finals, but the last trial may overrun, and a final that is cut short wastes its search.
+constexpr double grace = 1.1;
 
 struct Range {
   int index = 0;
@@ -93,7 +95,7 @@ std::vector<Verdict> search(std::span<const int> candidates, const Trials& trial
   for (Range& range : ranges) {
     Verdict& verdict = range.verdict;
     const bool default_is_right = verdict.default_us > 0;
-    if (default_is_right && !(range.needs_final() && wins_final(range, trials, deadline))) {
+    if (default_is_right && !(range.needs_final() && wins_final(range, trials, deadline * grace))) {
       verdict.rank = 0;
       verdict.best_us = verdict.default_us;
     }

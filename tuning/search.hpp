@@ -33,7 +33,7 @@ struct Verdict {
 };
 
 /// One verdict for each range, of which `candidates` gives the number of candidates. The search ends when `seconds()`
-/// reaches `deadline`, give or take one trial.
+/// reaches `deadline`, or at worst a tenth of it and one trial later.
 [[nodiscard]] std::vector<Verdict> search(std::span<const int> candidates, const Trials& trials, double deadline);
 
 }  // namespace moejit::tuning

@@ -1,0 +1,130 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "codegen/choice.hpp"
+#include "reference/matrix.hpp"
+#include "runtime/plan.hpp"
+#include "tests/scratch_folder.hpp"
+#include "tuning/check.hpp"
+#include "tuning/choose.hpp"
+
+namespace moejit::tuning {
+namespace {
+
+using ::testing::HasSubstr;
+
+constexpr Spec plain{.experts = 16, .top_k = 2, .hidden = 256, .intermediate = 128};
+
+struct TuningOnGpu : testing::Test {
+  ScratchFolder folder;
+  runtime::Device device;
+  std::unique_ptr<runtime::ContextScope> scope;
+  std::unique_ptr<runtime::Compiler> compiler;
+  std::unique_ptr<Probe> probe;
+
+  void SetUp() override {
+    if (!runtime::has_gpu()) GTEST_SKIP() << "there is no GPU";
+    device = runtime::open_device();
+    scope = std::make_unique<runtime::ContextScope>(device);
+    compiler = new_compiler();
+    probe = std::make_unique<Probe>(device, *compiler);
+  }
+
+  [[nodiscard]] std::unique_ptr<runtime::Compiler> new_compiler() const {
+    runtime::Settings settings = runtime::settings_from_environment();
+    settings.cache = {.writable = folder.path()};
+    return std::make_unique<runtime::Compiler>(settings, device.target, runtime::driver().version);
+  }
+
+  [[nodiscard]] runtime::LoadedProgram load_default(const Spec& spec, int tokens) const {
+    const codegen::Config config = codegen::default_config(spec, device.target, tokens);
+    return load_programs(device, std::array{codegen::generate(spec, device.target, config, tokens)}, *compiler).front();
+  }
+};
+
+TEST_F(TuningOnGpu, InputsAreStandardNormal) {
+  for (const DType dtype : {DType::bf16, DType::fp16}) {
+    Spec spec = plain;
+    spec.dtype = dtype;
+    Problem problem(*probe, spec, {.max_tokens = 1024});
+    const auto values = reference::read_floats(problem.calls(1024)[0].input.data, 1024 * 256, dtype, probe->fetch());
+    const auto moment = [&](int power) {
+      double sum = 0;
+      for (const double value : values) sum += std::pow(value, power);
+      return sum / static_cast<double>(values.size());
+    };
+    EXPECT_NEAR(moment(1), 0, 0.01);
+    EXPECT_NEAR(moment(2), 1, 0.02);
+    EXPECT_NEAR(moment(4), 3, 0.1);
+  }
+}
+
+TEST_F(TuningOnGpu, TheCheckCatchesAWrongRowAnUnwrittenValueAndAnOverrun) {
+  constexpr int tokens = 300;
+  Problem problem(*probe, plain, {.max_tokens = tokens});
+  const Checker checker(problem, std::array{tokens}, /*multiplications=*/0);
+  const runtime::LoadedProgram program = load_default(plain, tokens);
+  const auto fault_after_filling = [&](int row, unsigned char byte, std::size_t bytes) {
+    const auto launch = [&](const device::Args& args, void* workspace, CUstream stream) {
+      program.run(args, workspace, stream);
+      probe->stream().fill(args.output.data + row * args.output.stride, byte, bytes);
+    };
+    return checker.check(tokens, launch).fault;
+  };
+  EXPECT_EQ(fault_after_filling(0, 0, 0), "");
+  EXPECT_THAT(fault_after_filling(299, 0, 32), HasSubstr("row 299 has relative error"));
+  EXPECT_THAT(fault_after_filling(77, poison, 2), HasSubstr("row 77 has 1 of 256 values unwritten"));
+  EXPECT_THAT(fault_after_filling(300, 0, 2), HasSubstr("row 300 was written"));
+}
+
+TEST_F(TuningOnGpu, ProblemsHaveTheTensorsOfEveryFeature) {
+  std::vector<Spec> specs(6, plain);
+  specs[0].router = Router::sigmoid_grouped;
+  specs[0].groups = 4;
+  specs[0].top_groups = 2;
+  specs[0].shared_intermediate = 192;
+  specs[0].shared_gate = true;
+  specs[1].router = Router::gemma4;
+  specs[1].gate_up_bias = specs[1].down_bias = specs[1].interleaved = specs[1].transposed = true;
+  specs[2].hash_routing = specs[2].expert_map = true;
+  specs[2].local_experts = 5;
+  specs[3].activation = Activation::relu2;
+  specs[3].dtype = DType::fp16;
+  specs[4].layout = Layout::sorted;
+  specs[5].layout = Layout::batched;
+  specs[4].top_k = specs[5].top_k = 1;
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    const bool extras = i >= 3;
+    Problem problem(
+        *probe, specs[i],
+        {.max_tokens = 200, .timed = true, .skewed = !extras, .supplied_routing = extras, .residual = extras});
+    const runtime::LoadedProgram program = load_default(specs[i], 200);
+    const Checker checker(problem, std::array{33, 200});
+    for (const int tokens : {33, 200}) EXPECT_EQ(checker.check(tokens, launch_of(program)).fault, "") << "spec " << i;
+  }
+}
+
+TEST_F(TuningOnGpu, RoutingIsDrawnToMatchADistinctExpertCount) {
+  Problem problem(*probe, plain, {.max_tokens = 8, .timed = true});
+  for (const double wanted : {10.3, 10.7}) {
+    problem.match_distinct_experts(8, wanted);
+    EXPECT_NEAR(problem.distinct_experts(8), wanted, 0.01 * wanted);
+  }
+}
+
+TEST_F(TuningOnGpu, ASecondUseSearchesAndCompilesNothing) {
+  const Choices first = choose_configs(device, *compiler, plain, 64, Search::if_unrecorded, 2);
+  EXPECT_EQ(first.searched, std::ssize(first.configs));
+  const runtime::Plan plan(device, *compiler, plain, 64, first.configs);
+
+  const auto later = new_compiler();
+  const Choices second = choose_configs(device, *later, plain, 64, Search::if_unrecorded, 2);
+  const runtime::Plan again(device, *later, plain, 64, second.configs);
+  EXPECT_EQ(second.configs, first.configs);
+  EXPECT_EQ(second.searched, 0);
+  EXPECT_EQ(later->counts().compiled, 0);
+}
+
+}  // namespace
+}  // namespace moejit::tuning
