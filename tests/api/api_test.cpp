@@ -1,0 +1,278 @@
+// The shared library, as an engine calls it, over the stand-in driver and compiler.
+#include <set>
+#include <thread>
+
+#include "codegen/names.hpp"
+#include "tests/cache/disk.hpp"
+#include "tests/runtime/described.hpp"
+#include "tests/runtime/stand_in.hpp"
+
+namespace {
+thread_local std::size_t allocations = 0;
+}
+
+// Counts the library's allocations too. The sanitizers' own operators, which pair only with each other, are left alone.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(bytes)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+#endif
+
+namespace moejit {
+namespace {
+
+using stand_in::state;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+constexpr Spec large_spec{.experts = 256, .top_k = 8, .hidden = 2048, .intermediate = 512};
+
+CUcontext current_context() {
+  CUcontext context = nullptr;
+  cuCtxGetCurrent(&context);
+  return context;
+}
+
+class ApiTest : public testing::Test {
+ protected:
+  ApiTest() { state() = {}; }
+
+  void TearDown() override {
+    for (CUcontext popped = nullptr; current_context() != nullptr;) cuCtxPopCurrent(&popped);
+    EXPECT_EQ(state().live_modules, 0);
+    EXPECT_EQ(state().primary_references, 0);
+  }
+
+  ScratchFolder scratch;
+  std::vector<std::string> warnings;
+  Options options{.max_tokens = 64,
+                  .tune = false,
+                  .no_compile = false,
+                  .cache_dir = scratch.path(),
+                  .cache_path = "",
+                  .nvrtc = stand_in::library_path(),
+                  .log = [this](moejit_log_level level, std::string_view message) {
+                    if (level == MOEJIT_LOG_WARNING) warnings.emplace_back(message);
+                  }};
+};
+
+TEST(CSpec, HasEveryFieldOfTheSpecAndItsDefaults) {
+  EXPECT_EQ(detail::convert_spec(large_spec, moejit_default_spec()), Spec{});
+  Spec changed;
+  std::size_t fields = 0;
+  codegen::for_each_field(changed, [&]<class T>(std::string_view /*name*/, T& field) {
+    ++fields;
+    field = static_cast<T>(std::is_same_v<T, bool> ? field == T{} : 100 + fields);
+  });
+  EXPECT_EQ(detail::convert_spec(Spec{}, detail::convert_spec(moejit_default_spec(), changed)), changed);
+  EXPECT_EQ(sizeof(moejit_spec), 4 * (1 + fields));
+}
+
+TEST_F(ApiTest, SecondUseNeedsNoCompilerAndLoadsEachKernelOnce) {
+  const Stats cold = Plan(small_spec, options).stats();
+  EXPECT_GT(cold.compiled, 0);
+  EXPECT_EQ(cold.cached, 0);
+  options.nvrtc = scratch.path() / "absent.so";
+  const Plan plan(small_spec, options);
+  EXPECT_EQ(plan.stats().compiled, 0);
+  EXPECT_EQ(plan.stats().cached, cold.compiled);
+  EXPECT_EQ(state().live_modules, cold.compiled);
+  EXPECT_THAT(warnings, IsEmpty());
+}
+
+TEST_F(ApiTest, RunningEveryTokenCountOnlyLaunches) {
+  options.max_tokens = 16384;
+  const Plan plan(large_spec, options);
+  std::filesystem::remove_all(scratch.path());
+  const stand_in::State before = state();
+  const std::size_t allocations_before = allocations;
+  for (int tokens = 0; tokens <= options.max_tokens; ++tokens) {
+    const int launches = state().launches;
+    Args args = plain_call(large_spec, tokens);
+    args.workspace_bytes = plan.workspace_bytes(tokens);
+    plan.run(args, CU_STREAM_PER_THREAD);
+    ASSERT_EQ(state().launches > launches, tokens > 0) << tokens;
+    ASSERT_LE(args.workspace_bytes, plan.workspace_bytes());
+  }
+  EXPECT_EQ(allocations, allocations_before);
+  EXPECT_EQ(state().compiles, before.compiles);
+  EXPECT_EQ(state().loaded_images.size(), before.loaded_images.size());
+  EXPECT_FALSE(std::filesystem::exists(scratch.path()));
+  EXPECT_GT(state().tensor_maps, 0);
+  EXPECT_TRUE(state().last_launch.dependent);
+  EXPECT_EQ(state().last_launch.stream, CU_STREAM_PER_THREAD);
+  EXPECT_NE(plan.config(1), plan.config(16384));
+}
+
+TEST_F(ApiTest, OlderGpusAndPortablePlansUseNothingOfHoppers) {
+  options.max_tokens = 4096;
+  for (const int sm : {86, 90}) {
+    state().sm = sm;
+    options.portable = sm == 90;
+    Plan(large_spec, options).run(plain_call(large_spec, 4096), nullptr);
+    EXPECT_FALSE(state().last_launch.dependent);
+  }
+  EXPECT_EQ(state().tensor_maps, 0);
+  state().sm = 75;
+  EXPECT_THAT([&] { Plan(small_spec, options); }, fails_with("sm_75", "sm_80"));
+}
+
+TEST_F(ApiTest, TheDriverNeverSeesADamagedEntry) {
+  const int kernels = Plan(small_spec, options).stats().compiled;
+  const std::multiset right(state().loaded_images.begin(), state().loaded_images.end());
+  const auto files = files_under(scratch.path());
+  const std::string whole = contents_of(files.at(0));
+  std::string flipped = whole;
+  flipped[whole.size() / 2] ^= 4;
+  for (const std::string& damaged :
+       {std::string(), whole.substr(0, whole.size() / 2), flipped, contents_of(files.at(1))}) {
+    overwrite(files[0], damaged);
+    state().loaded_images.clear();
+    const Stats stats = Plan(small_spec, options).stats();
+    EXPECT_EQ(stats.compiled, 1);
+    EXPECT_EQ(stats.cached, kernels - 1);
+    EXPECT_EQ(std::multiset(state().loaded_images.begin(), state().loaded_images.end()), right);
+    EXPECT_EQ(contents_of(files[0]), whole);
+  }
+}
+
+TEST_F(ApiTest, ThreadsMakeAndSharePlans) {
+  const Plan shared(small_spec, options);
+  shared.run(plain_call(small_spec, 33), nullptr);
+  const int launches_per_call = std::exchange(state().launches, 0);
+  Spec other = small_spec;
+  other.dtype = DType::fp16;
+  std::array<std::jthread, 4> threads;
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      EXPECT_GT(Plan(other, options).workspace_bytes(), 0U);
+      for (int round = 0; round < 100; ++round) shared.run(plain_call(small_spec, 33), nullptr);
+    });
+  }
+  threads = {};
+  EXPECT_EQ(state().launches, 400 * launches_per_call);
+}
+
+TEST_F(ApiTest, RunsOnItsOwnGpuAndRestoresTheCurrentOne) {
+  CUctx_st callers{.gpu = 0, .multiprocessors = 132};
+  cuCtxPushCurrent(&callers);
+  options.max_tokens = 4096;
+  for (const int gpu : {0, 1}) {
+    options.device = gpu;
+    const Plan plan(large_spec, options);
+    EXPECT_EQ(current_context(), &callers);
+    plan.run(plain_call(large_spec, 4096, gpu), nullptr);
+    EXPECT_EQ(state().last_launch.context->gpu, gpu);
+    EXPECT_EQ(state().last_launch.context == &callers, gpu == 0);
+    EXPECT_EQ(current_context(), &callers);
+    EXPECT_THAT([&] { plan.run(plain_call(large_spec, 4, 1 - gpu), nullptr); }, fails_with("plan is for GPU"));
+  }
+  options.device = 2;
+  EXPECT_THAT([&] { Plan(small_spec, options); }, fails_with("device is 2", "2 GPUs"));
+}
+
+TEST_F(ApiTest, SizesGridsForTheContextsMultiprocessors) {
+  options.max_tokens = 16384;
+  CUctx_st green{.gpu = 1, .multiprocessors = 0};
+  const auto blocks_with = [&](unsigned multiprocessors) {
+    green.multiprocessors = multiprocessors;
+    cuCtxPushCurrent(&green);
+    state().blocks = 0;
+    Plan(large_spec, options).run(plain_call(large_spec, 16384, 1), nullptr);
+    return state().blocks;
+  };
+  EXPECT_LT(blocks_with(8), blocks_with(132));
+}
+
+TEST_F(ApiTest, APlanMadeAndDestroyedDuringACaptureLeavesItValid) {
+  state().capturing = true;
+  options.tune = true;
+  Plan(small_spec, options).run(plain_call(small_spec, 4), nullptr);
+  EXPECT_GT(state().launches, 0);
+  EXPECT_FALSE(state().capture_spoiled);
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  cuThreadExchangeStreamCaptureMode(&mode);
+  EXPECT_EQ(mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+TEST_F(ApiTest, ASearchThatCannotRunLeavesTheDefaults) {
+  const std::string untuned = Plan(small_spec, options).config(4);
+  options.tune = true;
+  const Plan plan(small_spec, options);
+  EXPECT_EQ(plan.stats().tuned, 0);
+  EXPECT_EQ(plan.config(4), untuned);
+  EXPECT_EQ(warnings.size(), 1U);
+}
+
+TEST_F(ApiTest, ACacheBuiltWithoutAGpuServesAPlanThatMayNotCompile) {
+  const Stats built = build_cache(small_spec, "sm_90a", options);
+  EXPECT_THAT(state().loaded_images, IsEmpty());
+  options.cache_path = std::exchange(options.cache_dir, "");
+  options.no_compile = options.tune = true;
+  EXPECT_EQ(Plan(small_spec, options).stats().cached, built.compiled);
+  EXPECT_THAT(warnings, IsEmpty());
+  options.no_compile = false;
+  EXPECT_THAT([&] { build_cache(small_spec, "sm_80", options); }, fails_with("not stored", "no writable cache"));
+}
+
+TEST_F(ApiTest, BadRequestsNameTheValueAndLaunchNothing) {
+  Spec spec = small_spec;
+  spec.first_expert = 6;
+  spec.local_experts = 4;
+  EXPECT_THAT([&] { Plan(spec, options); }, fails_with("first_expert is 6"));
+  EXPECT_THAT([&] { Plan(small_spec, {.max_tokens = 0}); }, fails_with("max_tokens is 0"));
+  EXPECT_THAT([&] { Plan(small_spec, {.tune_seconds = -1}); }, fails_with("tune_seconds is -1"));
+  EXPECT_THAT([&] { build_cache(small_spec, "hopper", options); }, fails_with("'hopper'"));
+  EXPECT_EQ(state().compiles, 0);
+
+  const Plan plan(small_spec, options);
+  Args args = plain_call(small_spec, 4);
+  args.workspace_bytes = 10;
+  EXPECT_THAT([&] { plan.run(args, nullptr); }, fails_with("workspace_bytes is 10"));
+  EXPECT_THAT([&] { plan.run(plain_call(small_spec, 65), nullptr); }, fails_with("is 65", "max_tokens"));
+  EXPECT_THAT([&] { return plan.config(-1); }, fails_with("is -1"));
+  EXPECT_THAT([&] { return plan.workspace_bytes(65); }, fails_with("is 65"));
+  EXPECT_EQ(state().launches, 0);
+}
+
+TEST_F(ApiTest, TheCAbiChecksPointersAndStructSizes) {
+  moejit_spec spec = detail::convert_spec(moejit_default_spec(), small_spec);
+  moejit_plan* plan = nullptr;
+  EXPECT_EQ(moejit_plan_create(&spec, nullptr, nullptr), MOEJIT_INVALID_ARGUMENT);
+  EXPECT_EQ(moejit_plan_create(nullptr, nullptr, &plan), MOEJIT_INVALID_ARGUMENT);
+  EXPECT_EQ(moejit_plan_run(nullptr, nullptr, nullptr), MOEJIT_INVALID_ARGUMENT);
+  EXPECT_EQ(moejit_plan_stats(nullptr, nullptr), MOEJIT_INVALID_ARGUMENT);
+  EXPECT_EQ(moejit_build_cache(&spec, nullptr, nullptr, nullptr), MOEJIT_INVALID_ARGUMENT);
+  moejit_plan_destroy(nullptr);
+
+  spec.weights = MOEJIT_WEIGHTS_NVFP4 + 1;
+  EXPECT_EQ(moejit_plan_create(&spec, nullptr, &plan), MOEJIT_INVALID_ARGUMENT);
+  for (const std::uint32_t size : {0U, spec.struct_size + 4}) {
+    spec.struct_size = size;
+    EXPECT_EQ(moejit_plan_create(&spec, nullptr, &plan), MOEJIT_INVALID_ARGUMENT);
+    EXPECT_THAT(moejit_last_error(), HasSubstr("spec.struct_size is " + std::to_string(size)));
+  }
+  std::jthread([] { EXPECT_STREQ(moejit_last_error(), ""); }).join();
+  EXPECT_EQ(plan, nullptr);
+}
+
+TEST_F(ApiTest, PrintsOnlyWhenAsked) {
+  options.cache_dir = "";
+  options.log = nullptr;
+  const auto printed_with = [&](const char* log) {
+    setenv("MOEJIT_LOG", log, 1);
+    testing::internal::CaptureStderr();
+    EXPECT_GT(Plan(small_spec, options).stats().compiled, 0);
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_THAT(printed_with("1"), HasSubstr("moejit: compiled"));
+  EXPECT_THAT(printed_with("warning"), testing::MatchesRegex("moejit: warning: there is no writable cache[^\n]*\n"));
+  EXPECT_EQ(printed_with(""), "");
+}
+
+}  // namespace
+}  // namespace moejit

@@ -1,0 +1,1 @@
+moejit_test(cache_tests unit SOURCES store_test.cpp USES moejit_cache)
