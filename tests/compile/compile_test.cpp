@@ -1,0 +1,122 @@
+// What can be known of each architecture's kernels without that GPU.
+#include <gmock/gmock.h>
+
+#include <future>
+#include <map>
+#include <set>
+
+#include "runtime/plan.hpp"
+
+namespace moejit {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr int max_tokens = 16384;
+
+constexpr Spec many_small_experts{.experts = 256, .top_k = 8, .hidden = 2048, .intermediate = 512};
+constexpr Spec few_large_experts{.experts = 8, .top_k = 2, .hidden = 4096, .intermediate = 14336};
+constexpr Spec most_features{.experts = 384,
+                             .top_k = 8,
+                             .hidden = 2880,
+                             .intermediate = 2880,
+                             .dtype = DType::fp16,
+                             .router = Router::sigmoid_grouped,
+                             .groups = 8,
+                             .top_groups = 4,
+                             .activation = Activation::swiglu_oai,
+                             .interleaved = true,
+                             .transposed = true,
+                             .gate_up_bias = true,
+                             .down_bias = true,
+                             .shared_intermediate = 4096,
+                             .shared_gate = true,
+                             .local_experts = 48,
+                             .expert_map = true};
+constexpr Spec at_the_limits{
+    .experts = 2048, .top_k = 32, .hidden = 16384, .intermediate = 8, .shared_intermediate = 256};
+
+std::vector<codegen::Program> default_plan(const Spec& spec, const codegen::Target& target) {
+  return runtime::generate_ranges(spec, target, max_tokens, runtime::default_configs(spec, target, max_tokens));
+}
+
+using Kernels = std::map<std::string, codegen::KernelSource>;
+
+void expect_clean_compiles(const Kernels& kernels, const codegen::Target& target) {
+  const runtime::Nvrtc nvrtc(runtime::settings_from_environment(), target);
+  const std::vector<std::string> options = codegen::compile_options(target);
+  std::map<std::string, std::future<runtime::Cubin>> cubins;
+  for (const auto& [label, kernel] : kernels) {
+    cubins[label] = std::async(std::launch::async, &runtime::Nvrtc::compile, &nvrtc,
+                               runtime::Source{kernel.name, kernel.text}, std::span(options));
+  }
+  for (auto& [label, cubin] : cubins) {
+    EXPECT_THAT(cubin.get().log, AllOf(HasSubstr(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"),
+                                       Not(HasSubstr("Potential Performance Loss")), Not(HasSubstr("warning"))))
+        << label;
+  }
+}
+
+TEST(Features, EveryRouterActivationAndLayoutCompilesCleanly) {
+  const codegen::Target target;
+  Kernels kernels;
+  // The first few-token kernel both routes and activates.
+  for (std::size_t i = 0; i < std::max(codegen::names<Router>.size(), codegen::names<Activation>.size()); ++i) {
+    Spec spec = few_large_experts;
+    spec.top_k = 1;
+    spec.router = static_cast<Router>(i % codegen::names<Router>.size());
+    spec.activation = static_cast<Activation>(i % codegen::names<Activation>.size());
+    spec.hash_routing = spec.router == Router::sqrtsoftplus;
+    kernels[fmt::format("{} with {}", codegen::name_of(spec.router), codegen::name_of(spec.activation))] =
+        default_plan(spec, target).front().kernels.front();
+  }
+  for (const Layout layout : {Layout::sorted, Layout::batched}) {
+    const Spec spec{.experts = 32, .top_k = 1, .hidden = 7168, .intermediate = 2048, .layout = layout};
+    const codegen::Program largest = default_plan(spec, target).back();
+    for (const codegen::KernelSource& kernel : largest.kernels) {
+      kernels[fmt::format("{} for the {} layout", kernel.name, codegen::name_of(layout))] = kernel;
+    }
+  }
+  expect_clean_compiles(kernels, target);
+}
+
+class Architecture : public testing::TestWithParam<const char*> {
+ protected:
+  const codegen::Target target = codegen::parse_target(GetParam(), false);
+};
+
+TEST_P(Architecture, DefaultPlansFitSharedMemory) {
+  // The CUDA Programming Guide's limits for one block.
+  const std::map<int, int> kilobytes{{80, 163}, {86, 99}, {89, 99}, {90, 227}, {100, 227}, {120, 99}};
+  for (const Spec& spec : {many_small_experts, few_large_experts, most_features, at_the_limits}) {
+    for (const codegen::Program& program : default_plan(spec, target)) {
+      for (const codegen::KernelSource& kernel : program.kernels) {
+        EXPECT_LE(kernel.shared_bytes, kilobytes.at(target.sm) * 1024) << codegen::to_string(program.config);
+      }
+    }
+  }
+}
+
+TEST_P(Architecture, EveryKindOfKernelCompilesCleanly) {
+  // Of each kind, the kernel for the most tokens: it has the largest tile.
+  Kernels kernels;
+  std::set<codegen::Step> steps;
+  for (const Spec& spec : {many_small_experts, most_features}) {
+    for (const codegen::Program& program : default_plan(spec, target)) {
+      for (const codegen::KernelSource& kernel : program.kernels) {
+        kernels[fmt::format("{} for {} experts", kernel.name, spec.experts)] = kernel;
+        steps.insert(kernel.step);
+      }
+    }
+  }
+  EXPECT_EQ(steps.size(), static_cast<std::size_t>(codegen::Step::sum) + (target.has_wgmma() ? 1 : 0));
+  expect_clean_compiles(kernels, target);
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Architecture, testing::Values("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"),
+                         [](const auto& info) { return std::string(info.param); });
+
+}  // namespace
+}  // namespace moejit
