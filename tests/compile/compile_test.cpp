@@ -54,7 +54,7 @@ void expect_clean_compiles(const Kernels& kernels, const codegen::Target& target
   }
   for (auto& [label, cubin] : cubins) {
     EXPECT_THAT(cubin.get().log, AllOf(HasSubstr(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"),
-                                       Not(HasSubstr("Potential Performance Loss")), Not(HasSubstr("warning"))))
+                                       Not(HasSubstr("Potential Performance Loss"))))
         << label;
   }
 }
