@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <map>
 
@@ -23,6 +24,9 @@ constexpr auto required_columns =
 // The parser's own reader wants its columns fixed at compile time, so this uses the parts that it is made of.
 Cells split(char* line) {
   using Quoting = io::double_quote_escape<',', '"'>;
+  if (std::strchr(line, '\r') != nullptr) {
+    throw Failure(Fault::invalid_argument, "it has a lone carriage return; save the file with LF or CRLF line ends");
+  }
   Cells cells;
   for (bool more = true; more;) {
     if (cells.size() == max_columns) throw Failure(Fault::invalid_argument, "it has over {} columns", max_columns);
@@ -86,8 +90,10 @@ SuiteRow read_row(const Cells& names, const Cells& cells) {
     if (!is_required && !names[i].empty() && names[i] != "layer") row.other_cells.emplace_back(names[i], cell);
   }
   const auto whole = [&](const char* name) {
-    if (const auto value = parse<int>(named[name])) return *value;
-    throw Failure(Fault::invalid_argument, "{} is '{}'; write a whole number in digits alone", name, named[name]);
+    // pandas writes 256.0. More zeros could be a thousands group, as in 1.000.
+    const std::string& text = named[name];
+    if (const auto value = parse<int>(text.substr(0, text.size() - (text.ends_with(".0") ? 2 : 0)))) return *value;
+    throw Failure(Fault::invalid_argument, "{} is '{}'; write a whole number in digits alone", name, text);
   };
   const auto figure = [&](const char* name) {
     const auto value = parse_number(named[name]);

@@ -35,7 +35,7 @@ struct SuiteTest : testing::Test {
 TEST_F(SuiteTest, ReadsAFileAsASpreadsheetSavesIt) {
   const auto rows = read_suite(
       save("\xEF\xBB\xBF\r\n\"Tokens\", Weights ,TOP_K,Experts,hidden,intermediate,Layer,Best Peer US,,\r\n,,,\r\n"
-           "16,FP16,2,\"8\", 256,128,\"a, \"\"b\"\"\",12.5,,\r\n\r\n4,int4,2,8,256,128"));
+           "16,FP16,2,\"8\", 256.0,128,\"a, \"\"b\"\"\",12.5,,\r\n\r\n4,int4,2,8,256,128"));
   ASSERT_EQ(rows.size(), 2U);
   Spec half = spec;
   half.dtype = DType::fp16;
@@ -51,6 +51,7 @@ TEST_F(SuiteTest, ReadsAFileAsASpreadsheetSavesIt) {
 TEST_F(SuiteTest, NamesTheLineAndTheValueThatItCannotRead) {
   expect_refusal("", "has no rows");
   expect_refusal("experts;top_k;hidden\n8;2;256\n", "line 1: the header has no column 'experts'");
+  expect_refusal("experts\r8\r", "carriage return");
   expect_refusal("Tokens," + header, "'tokens' twice");
   expect_refusal(header + "\na,8,2,256,128,bf16,1.024,\n", "line 3: tokens is '1.024'");
   expect_refusal(header + "a,8,2,256,128,bf16,0,\n", "tokens is 0");
