@@ -88,6 +88,34 @@ void add_pipeline_cases(Table& table) {
   table.add("ManyTokens", {.experts = 20, .top_k = 3, .hidden = 64, .intermediate = 32}, 1100, sorting_families, check);
 }
 
+/// Expert e gets 8 e + 1 rows, so every width of MMA is used, nearly empty and half full.
+void check_every_tile_height(const Layer& layer) {
+  Call call = layer.call(layer.max_tokens);
+  call.counts.fill([](int, int expert) { return 8 * expert + 1; });
+  layer.check(call);
+}
+
+/// The two GEMMs take turns only when there are more row tiles than the lag.
+std::vector<Layer> lagging_layer(const codegen::Target& target) {
+  const Spec spec{.experts = 24, .top_k = 2, .hidden = 264, .intermediate = 136};
+  Layer layer = make_layer(spec, target, wgmma, 100);
+  codegen::Config config = layer.program.config;
+  config.lag = 1;
+  while (codegen::why_illegal(spec, target, config, layer.max_tokens)) ++config.lag;
+  layer.program = codegen::generate(spec, target, config, layer.max_tokens);
+  return {layer};
+}
+
+void add_schedule_cases(Table& table) {
+  const auto check_each = [](const std::vector<Layer>& layers) {
+    for (const Layer& layer : layers) layer.check(layer.call(layer.max_tokens));
+  };
+  table.add("EveryTileHeight", {.experts = 24, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted},
+            2240, sorting_families, check_every_tile_height);
+  table.cases.push_back({"Lag", wgmma, lagging_layer, check_each});
+  table.cases.push_back({"DefaultConfigs", stream, default_layers, check_each});
+}
+
 }  // namespace
 
 void add_basic_cases(Table& table) {
@@ -99,6 +127,7 @@ void add_basic_cases(Table& table) {
   table.add("StaleBuffers", plain, plain_tokens, each_family_and_target, check_bits_ignore_stale_buffers);
   table.add("SmallIntegers", plain, plain_tokens, each_family_and_target, check_small_integers_are_exact);
   add_pipeline_cases(table);
+  add_schedule_cases(table);
   table.add("Sanitizer",
             {.experts = 5, .top_k = 2, .hidden = 328, .intermediate = 72, .down_bias = true, .shared_intermediate = 40},
             plain_tokens, each_family_and_target, [](const Layer& layer) {

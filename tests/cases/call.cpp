@@ -103,7 +103,8 @@ Call::Call(const Spec& spec, int tokens, const Form& form) : spec(spec) {
   add_routing(*this, tokens, form, random);
   const int padding = form.padded ? 8 : 0;
   input = random.normal(spec.dtype, tokens, spec.hidden, 1, 0, padding);
-  if (form.residual) residual = random.normal(spec.dtype, tokens, spec.hidden, 0.5, 0, 2 * padding);
+  if (form.residual && spec.layout == Layout::tokens)
+    residual = random.normal(spec.dtype, tokens, spec.hidden, 0.5, 0, 2 * padding);
   output = Tensor(spec.dtype, tokens, spec.hidden, 3 * padding);
 }
 

@@ -13,8 +13,8 @@ struct Form {
   DType integers = DType::int32;  ///< Of ids and of the hash table
   bool supplied_ids = false;      ///< In place of logits. In the sorted and batched layouts, row weights
   bool padded = false;            ///< Strides are longer than rows
-  bool residual = false;
-  double gain = 1.5;  ///< The deviation of gate and up before the activation
+  bool residual = false;          ///< Only the tokens layout takes one
+  double gain = 1.5;              ///< The deviation of gate and up before the activation
 };
 
 /// The fields are those of device::Args. The outputs hold what the call finds in them, and after a run what it left.

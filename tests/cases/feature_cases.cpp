@@ -69,7 +69,7 @@ void check_features(const Layer& layer) {
 }
 
 void check_row_counts(const Layer& layer) {
-  layer.check(layer.call(layer.max_tokens, {.supplied_ids = true, .padded = true, .residual = true}));
+  layer.check(layer.call(layer.max_tokens, {.supplied_ids = true, .padded = true}));
   constexpr double most = std::numeric_limits<int>::max();
   for (const std::vector<double>& counts : std::vector<std::vector<double>>{
            {5, 0, 0, 3}, {0, 0, 0, 0}, {-3, 7, -most - 1, 2}, {2, most, most, 5}, {most, most, most, most}}) {

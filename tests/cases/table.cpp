@@ -50,6 +50,17 @@ Layer make_layer(const Spec& spec, codegen::Target target, const Kernels& kernel
   return {codegen::generate(spec, target, configs[config_index % configs.size()], tokens), tokens};
 }
 
+std::vector<Layer> default_layers(const codegen::Target& target) {
+  constexpr Spec spec{.experts = 8, .top_k = 2, .hidden = 328, .intermediate = 232};
+  constexpr int max_tokens = 257;
+  std::vector<Layer> layers;
+  for (const int tokens : codegen::token_ranges(max_tokens)) {
+    layers.push_back({codegen::generate(spec, target, codegen::default_config(spec, target, tokens), tokens),
+                      std::min(tokens, max_tokens)});
+  }
+  return layers;
+}
+
 void Table::add(const std::string& suite, const Spec& spec, int max_tokens, const std::vector<Kernels>& kernels,
                 const std::function<void(const Layer&)>& check, std::size_t config_index) {
   for (const Kernels& these : kernels) {

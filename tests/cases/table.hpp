@@ -31,6 +31,9 @@ inline const std::vector sorting_families{stream, wgmma};
 [[nodiscard]] Layer make_layer(const Spec& spec, codegen::Target target, const Kernels& kernels, int tokens,
                                std::size_t config_index = 0);
 
+/// What a plan for 257 tokens has when nothing is tuned: one layer for each token range.
+[[nodiscard]] std::vector<Layer> default_layers(const codegen::Target& target);
+
 /// It names its layers apart from using them, so that all cases' kernels can be compiled at once.
 struct Case {
   std::string suite;

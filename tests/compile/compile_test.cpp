@@ -82,6 +82,24 @@ TEST(Features, EveryRouterActivationAndLayoutCompilesCleanly) {
   expect_clean_compiles(kernels, target);
 }
 
+TEST(Features, ImpossibleGroupsAndRangesAreRefusedByName) {
+  const auto expect_refused = [](int experts, int top_k, int groups, int first_expert, const char* reason) {
+    const Spec spec{.experts = experts,
+                    .top_k = top_k,
+                    .hidden = 128,
+                    .intermediate = 128,
+                    .router = Router::sigmoid_grouped,
+                    .groups = groups,
+                    .local_experts = 4,
+                    .first_expert = first_expert};
+    EXPECT_THAT([&] { default_plan(spec, {}); }, testing::ThrowsMessage<Failure>(HasSubstr(reason)));
+  };
+  expect_refused(8, 1, 8, 0, "groups is 8");
+  expect_refused(10, 2, 4, 0, "groups is 4");
+  expect_refused(8, 3, 4, 0, "top_k is 3");
+  expect_refused(8, 2, 1, 6, "first_expert is 6");
+}
+
 class Architecture : public testing::TestWithParam<const char*> {
  protected:
   const codegen::Target target = codegen::parse_target(GetParam(), false);

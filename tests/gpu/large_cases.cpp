@@ -3,8 +3,6 @@
 
 #include <numeric>
 
-#include "codegen/choice.hpp"
-#include "runtime/plan.hpp"
 #include "tests/gpu/gpu.hpp"
 #include "tuning/check.hpp"
 
@@ -13,7 +11,6 @@ namespace {
 
 using cases::Layer;
 
-constexpr int longest_sweep = 257;
 constexpr int repeats = 100;
 
 /// The checker's sample of rows has the first and the last in it.
@@ -45,23 +42,12 @@ void check_far_experts(const Layer& layer) {
   check_sampled(layer, problem, {1});
 }
 
-constexpr Spec swept{.experts = 8, .top_k = 2, .hidden = 328, .intermediate = 232};
-
-std::vector<Layer> default_layers(const codegen::Target& target) {
-  std::vector<Layer> layers;
-  for (const int tokens : codegen::token_ranges(longest_sweep)) {
-    layers.push_back(
-        {codegen::generate(swept, target, codegen::default_config(swept, target, tokens), tokens), tokens});
-  }
-  return layers;
-}
-
 void check_every_token_count(const std::vector<Layer>& layers) {
   const tuning::Probe probe(device(), compiler());
-  tuning::Problem problem(probe, swept, {.max_tokens = longest_sweep});
+  tuning::Problem problem(probe, layers.back().program.spec, {.max_tokens = layers.back().max_tokens});
   int first = 1;
   for (const Layer& layer : layers) {
-    std::vector<int> token_counts(std::min(layer.max_tokens, longest_sweep) + 1 - first);
+    std::vector<int> token_counts(layer.max_tokens + 1 - first);
     std::iota(token_counts.begin(), token_counts.end(), first);
     check_sampled(layer, problem, token_counts);
     first = layer.max_tokens + 1;
@@ -119,7 +105,7 @@ void add_large_cases(cases::Table& table) {
             cases::each_family, check_far_experts);
   table.add("Width2880", {.experts = 8, .top_k = 2, .hidden = 2880, .intermediate = 2880}, 257,
             cases::each_family_and_target, check_at({1, 257}));
-  table.cases.push_back({"EveryTokenCount", cases::stream, default_layers, check_every_token_count});
+  table.cases.push_back({"EveryTokenCount", cases::stream, cases::default_layers, check_every_token_count});
   table.cases.push_back({"RepeatableBits", cases::stream, repeated_layers, check_repeatable_bits});
 }
 
