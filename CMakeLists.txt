@@ -33,6 +33,9 @@ foreach(folder codegen cache reference models runtime tuning api cli examples)
   endif()
 endforeach()
 
+# CI compiles each folder as one unit, and this file shares a private name with a neighbour.
+set_source_files_properties(tuning/search.cpp DIRECTORY tuning PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 if(MOEJIT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -114,7 +114,8 @@ class Binder {
 
   void bind_output() {
     args_.output = rows("output", given_.output, true);
-    if (!is_given(given_.residual)) return;
+    const bool sums = spec_.layout == Layout::tokens;
+    if (!expect(sums && is_given(given_.residual), given_.residual, "residual", "the tokens layout")) return;
     args_.residual =
         is_same_view(given_.residual, given_.output) ? args_.output : rows("residual", given_.residual, false);
   }

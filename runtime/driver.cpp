@@ -34,6 +34,8 @@ Driver open_driver() {
 #define MOEJIT_TRY(name) resolve(library, MOEJIT_SYMBOL_NAME(name), cuda.name);
   MOEJIT_DRIVER_FUNCTIONS(MOEJIT_REQUIRE)
   MOEJIT_OPTIONAL_DRIVER_FUNCTIONS(MOEJIT_TRY)
+#undef MOEJIT_REQUIRE
+#undef MOEJIT_TRY
   require("cuEventElapsedTime", cuda.event_milliseconds);
 
   CUresult result = cuda.cuInit(0);

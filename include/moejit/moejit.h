@@ -138,7 +138,7 @@ typedef struct moejit_args {
   void* workspace;       /* 16-byte aligned; its contents on entry do not matter */
   size_t workspace_bytes;
 
-  moejit_tensor residual;       /* Optional, the input's shape; may be the output itself */
+  moejit_tensor residual;       /* Optional, [T, H], in the tokens layout; may be the output itself */
   moejit_tensor gate_up_bias;   /* [E, G] */
   moejit_tensor down_bias;      /* [E, H] */
   moejit_tensor shared_gate_up; /* [2S, H], or [S, H] without a gate */

@@ -200,6 +200,7 @@ TEST_F(BindTest, SortedAndBatchedRowsComeWithCounts) {
   EXPECT_EQ(bound().counts, far_address(10));
   EXPECT_EQ(bound().weights.data, nullptr);
   expect_belongs_to_spec(&moejit_args::counts, "counts");
+  expect_refused([&] { args.residual = args.input; }, "residual is given");
 
   spec.layout = Layout::batched;
   expect_refused([] {}, "input has rank 2; in the batched layout");
