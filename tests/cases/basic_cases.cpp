@@ -95,24 +95,12 @@ void check_every_tile_height(const Layer& layer) {
   layer.check(call);
 }
 
-/// The two GEMMs take turns only when there are more row tiles than the lag.
-std::vector<Layer> lagging_layer(const codegen::Target& target) {
-  const Spec spec{.experts = 24, .top_k = 2, .hidden = 264, .intermediate = 136};
-  Layer layer = make_layer(spec, target, wgmma, 100);
-  codegen::Config config = layer.program.config;
-  config.lag = 1;
-  while (codegen::why_illegal(spec, target, config, layer.max_tokens)) ++config.lag;
-  layer.program = codegen::generate(spec, target, config, layer.max_tokens);
-  return {layer};
-}
-
 void add_schedule_cases(Table& table) {
   const auto check_each = [](const std::vector<Layer>& layers) {
     for (const Layer& layer : layers) layer.check(layer.call(layer.max_tokens));
   };
   table.add("EveryTileHeight", {.experts = 24, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted},
             2240, sorting_families, check_every_tile_height);
-  table.cases.push_back({"Lag", wgmma, lagging_layer, check_each});
   table.cases.push_back({"DefaultConfigs", stream, default_layers, check_each});
 }
 

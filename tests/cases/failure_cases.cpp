@@ -12,7 +12,7 @@ using testing::DoubleNear;
 using testing::Each;
 using testing::Pointwise;
 
-constexpr int max_tokens = 8;
+constexpr int failure_tokens = 8;
 
 void expect_choice(const Call& result, const std::vector<double>& ids, const std::vector<double>& weights) {
   EXPECT_EQ(result.chosen_ids.row(0), ids);
@@ -40,16 +40,16 @@ void add_arithmetic_cases(Table& table) {
   };
   spec.activation = Activation::swiglu_clamp;
   spec.activation_limit = 10;
-  table.add("RoutedScaleRenormalized", spec, max_tokens, each_family, check_scale);
-  table.add("Clamp", spec, max_tokens, each_family, [](const Layer& layer) {
+  table.add("RoutedScaleRenormalized", spec, failure_tokens, each_family, check_scale);
+  table.add("Clamp", spec, failure_tokens, each_family, [](const Layer& layer) {
     EXPECT_THAT(layer.check(constant_experts(layer, 20, -20, 1, {1, 0})).output.row(0), Each(DoubleNear(-100, 0.5)));
   });
 
   spec.renormalize = false;
   spec.activation = Activation::swiglu;
   spec.dtype = DType::fp16;
-  table.add("RoutedScale", spec, max_tokens, each_family, check_scale);
-  table.add("ExpertOutputPastFp16", spec, max_tokens, each_family, [](const Layer& layer) {
+  table.add("RoutedScale", spec, failure_tokens, each_family, check_scale);
+  table.add("ExpertOutputPastFp16", spec, failure_tokens, each_family, [](const Layer& layer) {
     EXPECT_THAT(layer.check(constant_experts(layer, 20, 50, 100, {0.1, 0})).output.row(0), Each(DoubleNear(1e4, 10)));
   });
 }
@@ -70,18 +70,18 @@ void add_group_cases(Table& table) {
   Spec spec = plain;
   spec.router = Router::sigmoid_grouped;
   spec.groups = 2;
-  table.add("BiasOnlySelects", spec, max_tokens, each_family, [](const Layer& layer) {
+  table.add("BiasOnlySelects", spec, failure_tokens, each_family, [](const Layer& layer) {
     Call call = layer.call(4);
     call.logits.fill_rows({0});
     call.selection_bias.set_row(0, {-1, -1.1, -1.2, -1.3, -2, -2, -2, -2});
     expect_choice(layer.check(call), {0, 1}, {0.5, 0.5});
   });
-  table.add("TinyScores", spec, max_tokens, each_family, check_tiny_scores);
+  table.add("TinyScores", spec, failure_tokens, each_family, check_tiny_scores);
 
   spec.router = Router::softmax_group_max;
   spec.groups = 8;
   spec.top_groups = 2;
-  table.add("GroupsOfOne", spec, max_tokens, {few, stream}, [](const Layer& layer) { layer.check(layer.call(4)); });
+  table.add("GroupsOfOne", spec, failure_tokens, {few, stream}, [](const Layer& layer) { layer.check(layer.call(4)); });
 }
 
 void check_invalid_ids(const Layer& layer) {
@@ -109,9 +109,9 @@ void add_empty_work_cases(Table& table) {
   mapped.local_experts = 4;
   mapped.expert_map = true;
   table.add("InvalidIds", plain, plain_tokens, each_family, check_invalid_ids);
-  table.add("InvalidIdsWithMap", mapped, max_tokens, each_family, check_invalid_ids);
-  table.add("NoLocalExpert", mapped, max_tokens, each_family, check_no_local_expert);
-  table.add("BadRows", {.experts = 128, .top_k = 8, .hidden = 64, .intermediate = 32}, max_tokens, each_family,
+  table.add("InvalidIdsWithMap", mapped, failure_tokens, each_family, check_invalid_ids);
+  table.add("NoLocalExpert", mapped, failure_tokens, each_family, check_no_local_expert);
+  table.add("BadRows", {.experts = 128, .top_k = 8, .hidden = 64, .intermediate = 32}, failure_tokens, each_family,
             check_bad_rows_harm_only_themselves);
 }
 
@@ -129,7 +129,7 @@ void add_odd_shape_cases(Table& table) {
   for (const auto& [experts, top_k] : experts_and_top_k) {
     // wgmma sorts with the same kernels as stream, so it only takes the extremes.
     table.add(fmt::format("Experts{}Top{}", experts, top_k),
-              {.experts = experts, .top_k = top_k, .hidden = 64, .intermediate = 16}, max_tokens,
+              {.experts = experts, .top_k = top_k, .hidden = 64, .intermediate = 16}, failure_tokens,
               experts == 1 || experts == 2048 ? each_family : std::vector{few, stream}, check_last_expert_is_chosen);
   }
   const auto check = [](const Layer& layer) { layer.check(layer.call(layer.max_tokens)); };
@@ -144,7 +144,7 @@ void add_odd_shape_cases(Table& table) {
 }  // namespace
 
 void check_bad_rows_harm_only_themselves(const Layer& layer) {
-  Call call = layer.call(max_tokens, {.seed = 7});
+  Call call = layer.call(failure_tokens, {.seed = 7});
   const int tokens = call.input.rows;
   const int good_rows = std::min(3, tokens / 2);
   const Call clean = layer.run(call);

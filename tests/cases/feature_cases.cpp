@@ -9,7 +9,7 @@
 namespace moejit::cases {
 namespace {
 
-constexpr int max_tokens = 70;
+constexpr int feature_tokens = 70;
 
 // clang-format off
 constexpr Spec feature_specs[] = {
@@ -61,7 +61,7 @@ void check_wild_hash_ids(const Layer& layer) {
 
 void check_features(const Layer& layer) {
   const double gain = layer.program.spec.activation == Activation::situ ? 12 : 3;  // Enough to reach every clamp
-  layer.check(layer.call(max_tokens, {.gain = gain}));
+  layer.check(layer.call(feature_tokens, {.gain = gain}));
   layer.check(layer.call(3, {.seed = 1, .floats = DType::fp16, .supplied_ids = true, .residual = true}));
   check_ties(layer);
   check_bad_rows_harm_only_themselves(layer);
@@ -81,10 +81,10 @@ void check_row_counts(const Layer& layer) {
 }
 
 void check_batch_invariance(const std::vector<Layer>& layers) {
-  const Call batch = layers.back().call(max_tokens);
+  const Call batch = layers.back().call(feature_tokens);
   const Call whole = layers.back().check(batch);
   for (const Layer& layer : layers) {
-    for (const int tokens : {1, 9, max_tokens}) {
+    for (const int tokens : {1, 9, feature_tokens}) {
       SCOPED_TRACE(fmt::format("{} tokens with {}", tokens, codegen::to_string(layer.program.config)));
       // The same weights, and the same first token as the last of other tokens.
       Call call = layer.call(tokens);
@@ -105,7 +105,7 @@ std::vector<Layer> invariant_layers(const codegen::Target& target) {
   for (const Kernels& kernels : {few, wgmma, stream}) {
     const std::size_t configs = configs_of(spec, target, kernels.family, 1).size();
     for (std::size_t i = 0; i < std::min<std::size_t>(configs, 3); ++i) {
-      layers.push_back(make_layer(spec, target, kernels, max_tokens, i * configs / 3));
+      layers.push_back(make_layer(spec, target, kernels, feature_tokens, i * configs / 3));
     }
   }
   return layers;
@@ -118,7 +118,7 @@ void add_feature_cases(Table& table) {
     std::vector<Kernels> kernels = each_family;
     kernels.push_back(i % 3 == 2 ? portable_few : portable_stream);
     table.add(fmt::format("Features_{}_{}", codegen::name_of(spec.router), codegen::name_of(spec.activation)), spec,
-              max_tokens, kernels, check_features, i++);
+              feature_tokens, kernels, check_features, i++);
   }
   table.add("Sorted", {.experts = 4, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted}, 300,
             sorting_families, check_row_counts);

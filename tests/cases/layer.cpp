@@ -25,8 +25,9 @@ bool expect_choice(const Call& result, int row, const std::vector<reference::Cho
     const double chosen = result.chosen_ids.get(row, slot);
     const bool both_skipped = (id < 0 || id >= result.spec.experts) && (chosen < 0 || chosen >= result.spec.experts);
     const double miss = std::abs(result.chosen_weights.get(row, slot) - weight);
-    right = right && (chosen == ids.emplace_back(id) || both_skipped);
-    right = right && miss <= weight_tolerance * std::abs(weights.emplace_back(weight)) + 1e-30;
+    ids.push_back(static_cast<double>(id));
+    weights.push_back(weight);
+    right = right && (chosen == ids.back() || both_skipped) && miss <= weight_tolerance * std::abs(weight) + 1e-30;
   }
   EXPECT_TRUE(right) << fmt::format("row {} chose {} with {}, not {} with {}", row, result.chosen_ids.row(row),
                                     result.chosen_weights.row(row), ids, weights);

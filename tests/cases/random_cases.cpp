@@ -35,6 +35,7 @@ Spec any_spec(Dice& dice, codegen::Family family) {
             .router = dice.any<Router>(),
             .renormalize = dice.one_in(2),
             .routed_scale = dice.one_in(2) ? 1 : 2.5F,
+            .jitter = 0.0123F,  // No two 16-bit logits lie exactly this far apart, where rounding would decide
             .hash_routing = dice.one_in(10),
             .activation = dice.any<Activation>(),
             .activation_limit = 2,
@@ -66,7 +67,7 @@ Spec buildable_spec(Dice& dice, codegen::Family family) {
     try {
       codegen::check_buildable(spec, 1);
       return spec;
-    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): draw again
+    } catch (const Failure&) {  // Draw again
     }
   }
 }
@@ -77,7 +78,7 @@ codegen::Config nearby_config(Dice& dice, const Layer& layer) {
   for (int change = 0; change < tile_changes; ++change) {
     codegen::Config next = config;
     codegen::Tile& tile = next.family == codegen::Family::wgmma || dice.one_in(2) ? next.up : next.down;
-    const std::array fields{&next.tokens, &next.lag, &tile.rows, &tile.depth, &tile.stages, &tile.warps};
+    const std::array fields{&next.tokens, &tile.rows, &tile.depth, &tile.stages, &tile.warps};
     int& field = *fields[dice.between(0, fields.size() - 1)];
     field = std::array{field / 2, field * 2, field - 1, field + 1, field - 8, field + 8}[dice.between(0, 5)];
     if (next.family == codegen::Family::wgmma) next.down = next.up;

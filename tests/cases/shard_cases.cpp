@@ -8,7 +8,7 @@
 namespace moejit::cases {
 namespace {
 
-constexpr int max_tokens = 12;
+constexpr int shard_tokens = 12;
 
 void expect_ranks_sum_to(Call whole, int ranks, const std::function<Call(int rank)>& run_rank) {
   Tensor sums(DType::fp32, whole.input.rows, whole.spec.hidden);
@@ -25,7 +25,7 @@ void expect_ranks_sum_to(Call whole, int ranks, const std::function<Call(int ran
 
 /// The rank's call with the whole layer's tokens, and weights still to be filled in.
 Call rank_call(const Layer& layer, const Call& whole) {
-  Call call = layer.call(max_tokens);
+  Call call = layer.call(shard_tokens);
   call.input = whole.input;
   call.logits = whole.logits;
   return call;
@@ -55,7 +55,7 @@ std::vector<Layer> expert_parallel_layers(const codegen::Target& target, const K
     spec.expert_map = rank == 2;
     spec.local_experts = spec.expert_map ? 2 : 3;
     spec.first_expert = spec.expert_map ? 0 : 3 * rank;
-    layers.push_back(make_layer(spec, target, kernels, max_tokens));
+    layers.push_back(make_layer(spec, target, kernels, shard_tokens));
   }
   return layers;
 }
@@ -82,7 +82,7 @@ void check_expert_parallel(const std::vector<Layer>& layers) {
 }  // namespace
 
 void add_shard_cases(Table& table) {
-  table.add("TensorParallel", {.experts = 4, .top_k = 2, .hidden = 64, .intermediate = 192}, max_tokens, each_family,
+  table.add("TensorParallel", {.experts = 4, .top_k = 2, .hidden = 64, .intermediate = 192}, shard_tokens, each_family,
             check_tensor_parallel);
   for (const Kernels& kernels : each_family) {
     table.cases.push_back({"ExpertParallel", kernels,

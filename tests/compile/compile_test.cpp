@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "codegen/choice.hpp"
 #include "runtime/plan.hpp"
 
 namespace moejit {
@@ -126,6 +127,15 @@ TEST_P(Architecture, EveryKindOfKernelCompilesCleanly) {
       for (const codegen::KernelSource& kernel : program.kernels) {
         kernels[fmt::format("{} for {} experts", kernel.name, spec.experts)] = kernel;
         steps.insert(kernel.step);
+      }
+    }
+  }
+  // Some kinds are used only when tuning picks them.
+  for (const int tokens : codegen::token_ranges(max_tokens)) {
+    for (const codegen::Config& config : codegen::candidate_configs(many_small_experts, target, tokens)) {
+      const codegen::Program program = codegen::generate(many_small_experts, target, config, tokens);
+      for (const codegen::KernelSource& kernel : program.kernels) {
+        if (steps.insert(kernel.step).second) kernels[kernel.name] = kernel;
       }
     }
   }

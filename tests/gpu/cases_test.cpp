@@ -42,7 +42,7 @@ class Cases : public testing::Environment {
         for (const cases::Layer& layer : test.layers(device().target)) {
           by_portability[layer.program.target.portable].push_back(layer.program);
         }
-      } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the case itself reports it
+      } catch (const Failure&) {  // The case itself reports it
       }
     }
     for (const auto& [portable, programs] : by_portability) compiler(portable).attempt(runtime::sources_of(programs));

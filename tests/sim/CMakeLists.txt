@@ -5,9 +5,9 @@ add_library(moejit_sim OBJECT access.cpp copy_instructions.cpp grid.cpp matrix_i
                               simulator.cpp thread_instructions.cpp)
 target_include_directories(moejit_sim PRIVATE host "${PROJECT_SOURCE_DIR}/templates")
 target_compile_options(moejit_sim PRIVATE -Wall -Wextra -O2 -fno-strict-aliasing)
-set_source_files_properties(
-  module.cpp PROPERTIES COMPILE_DEFINITIONS
-  "MOEJIT_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";MOEJIT_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";MOEJIT_SIM_KERNEL_DIR=\"${CMAKE_CURRENT_BINARY_DIR}/kernels\"")
+target_compile_definitions(moejit_sim PRIVATE "MOEJIT_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\""
+                                              "MOEJIT_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\""
+                                              "MOEJIT_SIM_KERNEL_DIR=\"${CMAKE_CURRENT_BINARY_DIR}/kernels\"")
 target_link_libraries(moejit_sim PUBLIC moejit_codegen Boost::context ${CMAKE_DL_LIBS})
 
 moejit_test(sim_tests sim SOURCES cases_test.cpp simulator_test.cpp USES moejit_sim moejit_cases)

@@ -60,7 +60,6 @@ void Grid::check_global(const void* address, std::size_t bytes, std::size_t alig
 }
 
 // The hooks that module.cpp has the compiler call.
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 #define MOEJIT_HOOK(name) extern "C" MOEJIT_SIMULATED void __wrap___tsan_##name
 #define MOEJIT_SIZED_HOOKS(bytes)                                                                      \
   MOEJIT_HOOK(read##bytes)(const void* address) { grid().check(address, bytes, bytes, Access::read); } \
@@ -75,6 +74,5 @@ MOEJIT_HOOK(write_range)(const void* address, std::size_t bytes) { grid().check(
 MOEJIT_HOOK(init)() {}
 MOEJIT_HOOK(func_entry)() {}
 MOEJIT_HOOK(func_exit)() {}
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 }  // namespace moejit::sim

@@ -28,7 +28,7 @@ const float* values_of(Type type) {
 /// Adds a x b to a warp's accumulator fragments. Both operands are K-major: 16 rows of `a`, then `n` of `b`.
 void multiply(Type type, const u16* operands, int n, const Lanes<float*>& accumulators) {
   const float* values = values_of(type);
-  std::array<std::array<float, warp_rows>, depth> a;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<std::array<float, warp_rows>, depth> a;
   for (int i = 0; i < warp_rows * depth; ++i) a[i % depth][i / depth] = values[*operands++];
   for (int column = 0; column < n; ++column) {
     std::array<float, warp_rows> sums{};

@@ -1,11 +1,9 @@
 // What NVRTC gives a kernel without any header. It is included before every simulated kernel.
 #pragma once
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 extern "C" {
 float erff(float);

@@ -20,5 +20,9 @@ void wait_for_copies() {
 }
 
 MOEJIT_SIMULATED void prefetch_to_l2(const void* global);
+inline void prefetch_run_to_l2(const void* global, int bytes) {
+  prefetch_to_l2(global);
+  prefetch_to_l2(static_cast<const char*>(global) + bytes - 1);
+}
 
 }  // namespace moejit::device::ptx
