@@ -88,10 +88,10 @@ void add_pipeline_cases(Table& table) {
   table.add("ManyTokens", {.experts = 20, .top_k = 3, .hidden = 64, .intermediate = 32}, 1100, sorting_families, check);
 }
 
-/// Expert e gets 8 e + 1 rows, so every width of MMA is used, nearly empty and half full.
+/// Every third expert gets 8 rows more than the last, so every width of MMA is used, nearly empty and half full.
 void check_every_tile_height(const Layer& layer) {
   Call call = layer.call(layer.max_tokens);
-  call.counts.fill([](int, int expert) { return 8 * expert + 1; });
+  call.counts.fill([](int, int expert) { return expert % 3 == 2 ? expert / 3 * 8 + 1 : 0; });
   layer.check(call);
 }
 
@@ -99,7 +99,7 @@ void add_schedule_cases(Table& table) {
   const auto check_each = [](const std::vector<Layer>& layers) {
     for (const Layer& layer : layers) layer.check(layer.call(layer.max_tokens));
   };
-  table.add("EveryTileHeight", {.experts = 24, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted},
+  table.add("EveryTileHeight", {.experts = 72, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted},
             2240, sorting_families, check_every_tile_height);
   table.cases.push_back({"DefaultConfigs", stream, default_layers, check_each});
 }
