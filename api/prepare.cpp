@@ -27,8 +27,7 @@ Prepared prepare_plan(const Spec& spec, int max_tokens, const runtime::Device& d
   const runtime::RelaxedCaptureScope relaxed;
   const runtime::ContextScope scope(device);
   runtime::Compiler compiler(settings, device.target, runtime::driver().version);
-  const tuning::Search search =
-      settings.tune && !settings.no_compile ? tuning::Search::if_unrecorded : tuning::Search::never;
+  const tuning::Search search = settings.tune ? tuning::Search::if_unrecorded : tuning::Search::never;
   const tuning::Choices choices =
       tuning::choose_configs(device, compiler, spec, max_tokens, search, settings.tune_seconds);
   runtime::Plan plan(device, compiler, spec, max_tokens, choices.configs);

@@ -12,7 +12,8 @@ function(moejit_test name label)
   target_compile_options(${name} PRIVATE -Wall -Wextra)
   target_link_libraries(${name} PRIVATE ${test_USES} GTest::gmock GTest::gtest_main)
   add_dependencies(${label}_programs ${name})
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+  # The simulator and the GPU run cases of the same names, and ctest would give each the other's label too.
+  gtest_discover_tests(${name} TEST_PREFIX ${label}/ DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES LABELS ${label} TIMEOUT 600)
 endfunction()
 
