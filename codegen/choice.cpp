@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "codegen/shape.hpp"
 #include "codegen/spec.hpp"
@@ -15,9 +16,8 @@ class Chooser {
   Chooser(const Spec& spec, const Target& target, int tokens, std::size_t wanted)
       : spec_(spec), target_(target), tokens_(tokens), wanted_(wanted) {
     if (tokens <= 8) offer_few();
-    if (rows_per_expert() > 24 || spec.batch_invariant) offer_wgmma();
-    offer_stream();
     offer_wgmma();
+    offer_stream();
   }
 
   std::vector<Config> take() { return std::move(configs_); }
@@ -30,32 +30,58 @@ class Chooser {
     }
   }
 
-  [[nodiscard]] double rows_per_expert() const {
-    return static_cast<double>(tokens_) * spec_.top_k /
-           (spec_.layout == Layout::tokens ? spec_.experts : local_experts(spec_));
+  [[nodiscard]] double mean_rows() const {
+    const int experts = spec_.layout == Layout::tokens ? spec_.experts : local_experts(spec_);
+    return static_cast<double>(tokens_) * spec_.top_k / experts;
   }
+
+  /// What few experts exceed under even routing. A second tile would read an expert's weights again.
+  [[nodiscard]] double busy_rows() const { return std::min<double>(tokens_, mean_rows() + 3 * std::sqrt(mean_rows())); }
 
   void offer_few() {
     const int tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens_)));
-    for (const int stages : {3, 2, 1}) offer({Family::few, tokens, {16, 128, 2, 8}, {16, 128, stages, 8}});
-  }
-
-  void offer_stream() {
-    const double rows = rows_per_expert();
-    if (rows > 64) {
-      offer({Family::stream, 128, {256, 64, 3, 8}, {256, 64, 3, 8}});
-      offer({Family::stream, 128, {128, 64, 3, 4}, {128, 64, 3, 4}});
+    // Transposed weights are contiguous across a tile's rows, so it needs more of them for whole DRAM bursts.
+    const std::vector<Tile> ups =
+        spec_.transposed ? std::vector<Tile>{{64, 32, 2, 8}, {64, 64, 2, 4}, {32, 64, 2, 8}}
+                         : std::vector<Tile>{{16, 128, 2, 8}, {16, 128, 1, 16}, {16, 256, 1, 4}, {32, 128, 2, 4}};
+    const std::vector<Tile> downs =
+        spec_.transposed ? std::vector<Tile>{{32, 64, 3, 8}, {64, 32, 3, 8}, {32, 64, 2, 8}}
+                         : std::vector<Tile>{{16, 128, 3, 8}, {16, 128, 2, 16}, {16, 128, 2, 8}, {16, 64, 2, 16}};
+    for (const Tile& up : ups) {
+      for (const Tile& down : downs) offer({Family::few, tokens, up, down});
     }
-    if (rows > 40) offer({Family::stream, 96, {128, 64, 3, 8}, {128, 64, 3, 8}});
-    const int tokens = rows <= 8 ? 16 : rows <= 20 ? 32 : 64;
-    offer({Family::stream, tokens, {64, 128, 3, 2}, {128, 64, 4, 4}});
-    offer({Family::stream, tokens, {128, 64, 4, 4}, {128, 64, 4, 4}});
   }
 
   void offer_wgmma() {
-    const double rows = rows_per_expert();
-    if (rows <= 40) offer({Family::wgmma, 64, {256, 64, 5, 8}, {256, 64, 5, 8}});
-    offer({Family::wgmma, 176, {256, 64, 4, 8}, {256, 64, 4, 8}});
+    const auto offer_tile = [&](int tokens, int rows, int stages, bool copies = false) {
+      const Tile tile{rows, 64, stages, rows / 32};
+      offer({Family::wgmma, tokens, tile, tile, copies});
+    };
+    // While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
+    if (busy_rows() <= 32) offer_tile(32, 128, 6);
+    if (busy_rows() <= 96) offer_tile(96, 128, 7);
+    offer_tile(176, 256, 4, spec_.intermediate >= 2048);
+    offer_tile(176, 256, 4, false);
+    offer_tile(176, 256, 4, true);
+    if (mean_rows() <= 256) offer_tile(176, 128, 5);
+    if (mean_rows() <= 96) offer_tile(96, 256, 4);
+  }
+
+  void offer_stream() {
+    const auto offer_tile = [&](int tokens, const Tile& tile) { offer({Family::stream, tokens, tile, tile}); };
+    const double rows = busy_rows();
+    if (rows > 96) {
+      offer_tile(128, {256, 64, 3, 8});
+      offer_tile(128, {128, 64, 3, 4});
+    }
+    if (rows > 64) {
+      offer_tile(96, {128, 64, 3, 4});
+      offer_tile(96, {128, 64, 3, 8});
+    }
+    const int tokens = rows <= 16 ? 16 : rows <= 32 ? 32 : 64;
+    if (tokens < 64) offer_tile(tokens, {64, 128, 3, 2});
+    offer_tile(tokens, {128, 64, 4, 4});
+    if (tokens < 64) offer_tile(tokens, {128, 128, 3, 4});
   }
 
   const Spec& spec_;

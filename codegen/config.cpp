@@ -23,8 +23,9 @@ Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
   if (spec.router == Router::sigmoid_on_input && spec.top_k > 1) {
     return "the few-token kernels merge a token's repeated experts, which weights on the input forbid";
   }
-  if (!is_power_of_two_in(config.tokens, tokens, 8)) return "tokens must be 1, 2, 4 or 8, and cover the range";
-  if (config.tokens * slots_per_token(spec) > 128) return "the few-token kernels take at most 128 slots";
+  if (!is_power_of_two_in(config.tokens, tokens, 16))
+    return "tokens must be a power of two up to 16, and cover the range";
+  if (config.tokens * slots_per_token(spec) > 192) return "the few-token kernels take at most 192 slots";
   for (const Tile& tile : {config.up, config.down}) {
     if (!is_power_of_two_in(tile.rows, 16, 64) || !is_power_of_two_in(tile.depth, 32, 256) ||
         !is_power_of_two_in(tile.warps, 2, spec.experts > 512 ? 8 : 16) || !is_multiple_in(tile.stages, 1, 16)) {
@@ -60,7 +61,6 @@ Reason why_not_wgmma(const Target& target, const Config& config) {
       tile.stages > 16) {
     return "rows must be 128 or 256, with a warp for each 32, a depth of 64 and 2-16 stages";
   }
-  if (config.lag != 0 && config.lag < wgmma_band) return fmt::format("lag must be 0, or at least {}", wgmma_band);
   return {};
 }
 
@@ -68,8 +68,9 @@ Reason why_not_wgmma(const Target& target, const Config& config) {
 
 std::string to_string(const Config& config) {
   const auto tile = [](const Tile& t) { return fmt::format("{}x{}s{}w{}", t.rows, t.depth, t.stages, t.warps); };
-  std::string text = fmt::format("{}:t{}:{}:{}:l{}", name_of(config.family), config.tokens, tile(config.up),
-                                 tile(config.down), config.lag);
+  std::string text =
+      fmt::format("{}:t{}:{}:{}", name_of(config.family), config.tokens, tile(config.up), tile(config.down));
+  if (config.copies_input) text += ":copy";
   if (config.trial != 0) text += fmt::format(":x{}", config.trial);
   return text;
 }
@@ -82,11 +83,11 @@ std::optional<Config> parse_config(std::string_view text) {
   Tile& up = config.up;
   Tile& down = config.down;
   // NOLINTNEXTLINE(cert-err34-c): the widths bound the numbers, and writing the config again checks the rest.
-  const int fields =
-      std::sscanf(std::string(text.substr(family.size())).c_str(), ":t%6d:%6dx%6ds%6dw%6d:%6dx%6ds%6dw%6d:l%6d:x%6d",
-                  &config.tokens, &up.rows, &up.depth, &up.stages, &up.warps, &down.rows, &down.depth, &down.stages,
-                  &down.warps, &config.lag, &config.trial);
-  if (fields < 10 || !is_known(config.family) || to_string(config) != text) return {};
+  const int fields = std::sscanf(
+      std::string(text.substr(family.size())).c_str(), ":t%6d:%6dx%6ds%6dw%6d:%6dx%6ds%6dw%6d:x%6d", &config.tokens,
+      &up.rows, &up.depth, &up.stages, &up.warps, &down.rows, &down.depth, &down.stages, &down.warps, &config.trial);
+  config.copies_input = text.ends_with(":copy");
+  if (fields < 9 || !is_known(config.family) || to_string(config) != text) return {};
   return config;
 }
 
@@ -96,7 +97,9 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
   if (spec.batch_invariant && config.family != invariant_family) {
     return fmt::format("batch_invariant allows only the {} kernels", name_of(invariant_family));
   }
-  if (config.family != Family::wgmma && config.lag != 0) return "only the wgmma kernel has a lag";
+  if (config.copies_input && (config.family != Family::wgmma || spec.layout != Layout::tokens)) {
+    return "only the wgmma kernel in the tokens layout has a use for a copy of the input";
+  }
   if (Reason reason = config.family == Family::few      ? why_not_few(spec, config, tokens)
                       : config.family == Family::stream ? why_not_stream(config)
                                                         : why_not_wgmma(target, config)) {

@@ -32,8 +32,8 @@ struct Config {
   Family family = Family::stream;
   int tokens = 0;  ///< The most tokens that a block multiplies at once
   Tile up;
-  Tile down;    ///< wgmma: the same as `up`
-  int lag = 0;  ///< wgmma: how many row tiles the down GEMM trails the up GEMM by; 0 runs it after all of them
+  Tile down;                  ///< wgmma: the same as `up`
+  bool copies_input = false;  ///< wgmma: the sort copies the input into expert order, which spares the GEMM a gather
   int trial = 0;
 
   friend bool operator==(const Config&, const Config&) = default;

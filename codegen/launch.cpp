@@ -43,10 +43,10 @@ std::uintptr_t divide_workspace(const Spec& spec, int tokens, std::uintptr_t add
   take(scratch.activations, slots * spec.intermediate);
   if (spec.layout == Layout::tokens) {
     take(scratch.rows, slots);
-    take(scratch.slot_experts, slots);
+    take(scratch.slot_places, slots);
     take(scratch.slot_ranks, slots);
     take(scratch.block_counts, int64_t{routing_blocks(tokens)} * expert_count(spec));
-    take(scratch.slot_outputs, slots * spec.hidden);
+    take(scratch.slot_rows, slots * spec.hidden);
   }
   return address;
 }
@@ -81,14 +81,32 @@ TensorMapShape map_of(const WeightMatrix& matrix) {
   return map;
 }
 
-std::array<TensorMapShape, device::TensorMaps::count> weight_maps(const Spec& spec, const device::Args& args) {
+TensorMapShape map_of(device::Rows rows, uint64_t width, uint64_t count) {
+  const auto stride = static_cast<uint64_t>(2 * rows.stride);
+  return {rows.data, {width, count, 1, 1}, {stride, stride, stride}, {64, 16, 1, 1}};
+}
+
+std::array<TensorMapShape, device::TensorMaps::count> maps_of(const Program& program, const device::Params& params) {
+  const Spec& spec = program.spec;
+  const device::Args& args = params.args;
   const int halves = is_gated(spec) ? 2 : 1;
   const int experts = local_experts(spec);
   const bool shared = spec.shared_intermediate > 0;
-  return {map_of({args.gate_up, spec.intermediate, spec.hidden, halves, experts, spec.transposed, spec.interleaved}),
-          map_of({args.down, spec.hidden, spec.intermediate, 1, experts, spec.transposed}),
-          map_of({shared ? args.shared_gate_up : nullptr, spec.shared_intermediate, spec.hidden, halves, 1}),
-          map_of({shared ? args.shared_down : nullptr, spec.hidden, spec.shared_intermediate, 1, 1})};
+  const device::Rows input =
+      spec.layout == Layout::tokens ? device::Rows{params.scratch.slot_rows, spec.hidden} : args.input;
+  const int64_t slots = slot_count(spec, args.tokens);
+  std::array maps{
+      map_of({args.gate_up, spec.intermediate, spec.hidden, halves, experts, spec.transposed, spec.interleaved}),
+      map_of({args.down, spec.hidden, spec.intermediate, 1, experts, spec.transposed}),
+      map_of({shared ? args.shared_gate_up : nullptr, spec.shared_intermediate, spec.hidden, halves, 1}),
+      map_of({shared ? args.shared_down : nullptr, spec.hidden, spec.shared_intermediate, 1, 1}),
+      map_of(input, spec.hidden, slots),
+      map_of({params.scratch.activations, spec.intermediate}, spec.intermediate, slots)};
+  // Pairs of lines suit DRAM better, but once the activations crowd L2 the second line is evicted before its use.
+  for (TensorMapShape& map : maps)
+    map.fetches_line_pairs = (program.config.tokens <= 96) != !!(program.config.trial & 4);
+  maps[4].fetches_line_pairs = maps[5].fetches_line_pairs = true;
+  return maps;
 }
 
 int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens, int multiprocessors) {
@@ -123,7 +141,7 @@ Schedule schedule(const Program& program, const device::Args& args, void* worksp
   if (args.tokens == 0) return result;
   result.params.args = args;
   divide_workspace(program.spec, args.tokens, reinterpret_cast<std::uintptr_t>(workspace), result.params.scratch);
-  if (program.config.family == Family::wgmma) result.maps = weight_maps(program.spec, args);
+  if (program.config.family == Family::wgmma) result.maps = maps_of(program, result.params);
   for (const KernelSource& kernel : program.kernels) {
     const auto blocks = static_cast<unsigned>(blocks_of(kernel, program, args.tokens, multiprocessors));
     result.launches[result.launch_count] = {result.launch_count, blocks};

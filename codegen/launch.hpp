@@ -22,6 +22,7 @@ struct TensorMapShape {
   std::array<std::uint64_t, 4> sizes{};
   std::array<std::uint64_t, 3> stride_bytes{};  ///< Of dimensions 1 to 3
   std::array<std::uint32_t, 4> box{};
+  bool fetches_line_pairs = false;  ///< L2 fetches 256 bytes at a time instead of 128
 };
 
 struct Launch {

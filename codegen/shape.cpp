@@ -36,7 +36,8 @@ Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& c
   const int experts = up ? 1 : slots;
   const int pieces = experts * ceil_div(up ? spec.hidden : spec.intermediate, tile.depth);
   tile.stages = std::min(tile.stages, ceil_div(pieces, tile.warps));
-  const int warp_bytes = std::max(tile.stages * stage_bytes(tile, config.tokens), 8 * (tile.rows + 4) * 4);
+  const int warp_bytes =
+      std::max(tile.stages * stage_bytes(tile, config.tokens), std::max(config.tokens, 8) * (tile.rows + 4) * 4);
   Shape shape = gemm_shape(tile, config.tokens, 32 * tile.warps,
                            tile.warps * warp_bytes + experts * (config.tokens * sorted_row_bytes + 4) + 8 * slots + 4);
   // A block of the other kernel has to fit beside these.
@@ -63,9 +64,10 @@ Shape wgmma_shape(const Target& target, const Config& config) {
   const int fixed_bytes = tile.stages * (stage_bytes(tile, config.tokens) + 16) + tile.warps * staging_bytes + 32;
   const int job_bytes = 48 + config.tokens * sorted_row_bytes;
   const int jobs = std::clamp((target.shared_bytes() - fixed_bytes) / job_bytes, 2, 4);
-  Shape shape = gemm_shape(tile, config.tokens, 128 + 32 * tile.warps, fixed_bytes + jobs * job_bytes);
+  Shape shape =
+      gemm_shape(tile, config.tokens, (config.trial & 1 ? 256 : 128) + 32 * tile.warps, fixed_bytes + jobs * job_bytes);
   shape.constants.insert(shape.constants.end(),
-                         {{"jobs", jobs}, {"band", wgmma_band}, {"lag", config.lag}, {"trial", config.trial}});
+                         {{"jobs", jobs}, {"copies_input", config.copies_input}, {"trial", config.trial}});
   return shape;
 }
 
@@ -76,7 +78,7 @@ Shape sort_shape(Step step, const Spec& spec, const Config& config) {
                                             : 256,
               .shared_bytes = 16 * (local_experts(spec) + shared_slices(spec)),
               .constants = {}};
-  if (step != Step::route) shape.constants.emplace_back("tile_rows", config.tokens);
+  if (step != Step::route) shape.constants = {{"tile_rows", config.tokens}, {"copies_input", config.copies_input}};
   return shape;
 }
 

@@ -9,8 +9,6 @@
 
 namespace moejit::codegen {
 
-/// The row tiles that the persistent kernel works on side by side.
-inline constexpr int wgmma_band = 12;
 /// Up to here one block routes and sorts in one launch.
 inline constexpr int one_block_tokens = 32;
 

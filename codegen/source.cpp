@@ -5,6 +5,7 @@
 
 #include "codegen/shape.hpp"
 #include "codegen/spec.hpp"
+#include "codegen/wgmma_text.hpp"
 
 namespace moejit::codegen {
 namespace {
@@ -67,26 +68,6 @@ std::string shape_struct(const Shape& shape) {
   return text + "};\n";
 }
 
-/// The operands after the accumulators are those of MOEJIT_DEFINE_WGMMA: a, b, accumulate and transpose.
-std::string wgmma_wrappers(DType dtype, int most_tokens) {
-  std::string text;
-  std::string registers;
-  std::string operands;
-  for (int n = 16; n <= most_tokens; n += 16) {
-    const int sums = n / 2;
-    for (int i = sums - 8; i < sums; ++i) {
-      fmt::format_to(std::back_inserter(registers), "{}%{}", i > 0 ? "," : "", i);
-      fmt::format_to(std::back_inserter(operands), R"(, "+f"(d[{}]))", i);
-    }
-    fmt::format_to(std::back_inserter(text),
-                   "MOEJIT_DEFINE_WGMMA({0}, {1}, \"wgmma.mma_async.sync.aligned.m64n{1}k16.f32.{2}.{2} "
-                   "{{{3}}}, %{4}, %{5}, p, 1, 1, %{6}, 0;\", \"%{7}\"{8})\n",
-                   name_of(dtype), n, dtype == DType::bf16 ? "bf16" : "f16", registers, sums, sums + 1, sums + 3,
-                   sums + 2, operands);
-  }
-  return text;
-}
-
 KernelSource kernel_source(Step step, const Program& program, std::string_view layer) {
   const Shape shape = shape_of(step, program.spec, program.target, program.config);
   const Entry entry = entry_of(step);
@@ -107,7 +88,7 @@ moejit_{function}(const __grid_constant__ Params params{maps_parameter}) {{
 }}
 )",
               fmt::arg("sm90", program.target.has_dependent_launch()), fmt::arg("header", entry.header),
-              fmt::arg("wrappers", maps ? wgmma_wrappers(program.spec.dtype, program.config.tokens) : ""),
+              fmt::arg("wrappers", maps ? wgmma_definition(program.spec.dtype, program.config.tokens) : ""),
               fmt::arg("layer", layer), fmt::arg("shape", shape_struct(shape)), fmt::arg("threads", shape.threads),
               fmt::arg("blocks", shape.resident_blocks), fmt::arg("function", entry.function),
               fmt::arg("maps_parameter", maps ? ", const __grid_constant__ TensorMaps maps" : ""),

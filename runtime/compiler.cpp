@@ -115,6 +115,10 @@ std::vector<Compiler::Attempt> Compiler::obtain_all(std::span<const Source> sour
   for (const Source& source : sources) {
     if (by_text.try_emplace(source.text).second) distinct.push_back(&source);
   }
+  // Where all of them are needed, the slowest must not start last. Longer text compiles for longer.
+  if (deadline == Clock::time_point::max()) {
+    std::ranges::stable_sort(distinct, std::greater{}, [](const Source* source) { return source->text.size(); });
+  }
   on_all_cores(distinct.size(), [&](std::size_t index) {
     Attempt& attempt = by_text.at(distinct[index]->text);
     try {

@@ -84,11 +84,11 @@ struct Scratch {
   TileQueue* queue;
   RowTile* tiles;
   SortedRow* rows;
-  int* slot_experts;      // [slots]: the local expert, or -1 for a skipped slot
+  int* slot_places;       // [slots]: -1 for a skipped slot; else its local expert until it is sorted, and then its row
   SortedRow* slot_ranks;  // [slots]: the slot's rank among its routing block's slots of that expert, and its weight
   int* block_counts;      // [routing blocks, experts]
-  u16* activations;       // [slots, I]
-  u16* slot_outputs;      // [slots, H]
+  u16* activations;       // [slots, I], in expert order
+  u16* slot_rows;         // [slots, H], in expert order: the outputs, and before them any copy of the inputs
 };
 
 /// The first parameter of every kernel.
@@ -103,7 +103,8 @@ struct alignas(128) TensorMap {
 
 /// The second parameter of a kernel that uses TMA.
 struct TensorMaps {
-  static constexpr int gate_up = 0, down = 1, shared_gate_up = 2, shared_down = 3, count = 4;
+  static constexpr int gate_up = 0, down = 1, shared_gate_up = 2, shared_down = 3;
+  static constexpr int sorted_input = 4, activations = 5, count = 6;
   TensorMap maps[count];
 };
 

@@ -1,4 +1,4 @@
-// The whole layer for up to 8 tokens in two launches. Every block routes for itself, so there is no sort and no sum.
+// The whole layer for up to 16 tokens in two launches. Every block routes for itself, so there is no sort and no sum.
 // An up block makes a few columns of one expert's activations; a down block makes a few output columns, over all the
 // chosen experts. Within a block each warp streams its own pieces of K, and the warps' sums meet only at the end.
 #pragma once
@@ -38,6 +38,10 @@ class FewGemm {
     MOEJIT_UNROLL
     for (int stage = 0; stage < stages; ++stage) {
       copy_weights(warp_index() + stage * warps, stage);
+      if (stage == 0 && Shape::tokens > 1) {
+        const int token = lane_index() % Shape::tokens;
+        served_tokens_ = ptx::ballot(token < args_.tokens && use_of(expert_, token).slot >= 0);
+      }
       copy_tokens(warp_index() + stage * warps, stage);
     }
     const Output mine = my_output();
@@ -103,7 +107,8 @@ class FewGemm {
   static constexpr int weight_tiles = G::weight_tiles(Shape::rows);
   static constexpr int tile_columns = Shape::rows / G::halves;
   static constexpr int pieces_per_expert = ceil_div(G::depth, Shape::depth);
-  static_assert(Shape::tokens <= 8 && Shape::tokens * tile_columns / 2 <= Shape::threads);
+  static constexpr int token_blocks = ceil_div(Shape::tokens, 8);
+  static_assert(Shape::tokens * tile_columns / 2 <= Shape::threads);
 
   struct Stage {
     Weights weights;
@@ -112,7 +117,7 @@ class FewGemm {
   struct Shared {
     union {
       Stage ring[stages];
-      float sums[8][Shape::rows + 4];  // Padded against bank conflicts
+      float sums[8 * token_blocks][Shape::rows + 4];  // Padded against bank conflicts
     } of_warp[warps];
     SortedRow uses[most_experts][Shape::tokens];
     int slot_experts[slots];
@@ -201,7 +206,7 @@ class FewGemm {
   MOEJIT_DEVICE void copy_tokens(int piece, int stage) {
     if (piece < pieces_) {
       const RowGather<Layer, Shape::tokens, Shape::depth, 32> gather(params_, G::up, [&](int token) {
-        if constexpr (G::up) return token < args_.tokens ? token : -1;
+        if constexpr (G::up) return (served_tokens_ >> token & 1) != 0 ? token : -1;
         return shared_.uses[piece / pieces_per_expert][token].slot;
       });
       gather.copy(my_stage(stage).tokens, piece % pieces_per_expert * Shape::depth);
@@ -211,18 +216,19 @@ class FewGemm {
 
   /// Leaves each warp's sums in shared memory.
   MOEJIT_DEVICE void multiply() {
-    const int first_token = 2 * (lane_index() % 4);
-    float totals[Shape::rows / 16][4] = {};
+    const auto token_of_sum = [](int i) { return i / 4 * 8 + 2 * (lane_index() % 4) + i % 2; };
+    float totals[Shape::rows / 16][4 * token_blocks] = {};
     int stage = 0;
     MOEJIT_NO_UNROLL
     for (int piece = warp_index(); piece < pieces_; piece += warps) {
       const int index = piece / pieces_per_expert;
       const int expert = expert_at(index);
-      float sums[Shape::rows / 16][4] = {};
+      float sums[Shape::rows / 16][4 * token_blocks] = {};
       ptx::wait_for_copies<stages - 1>();
       ptx::sync_warp();
       with_storage<G>(expert, [&](auto storage) {
-        multiply_stage<Layer::dtype>(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0, 8);
+        multiply_stage<Layer::dtype>(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0,
+                                     8 * token_blocks, [] {});
       });
       ptx::sync_warp();
       if constexpr (stages * warps < most_experts * pieces_per_expert) {
@@ -235,8 +241,8 @@ class FewGemm {
 
       // The column of a token that did not choose this expert holds stale bits, so it is skipped, not scaled by zero.
       MOEJIT_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const SortedRow use = shared_.uses[index][(first_token + i % 2) % Shape::tokens];
+      for (int i = 0; i < 4 * token_blocks; ++i) {
+        const SortedRow use = shared_.uses[index][token_of_sum(i) % Shape::tokens];
         const float factor = G::up ? 1.0F : G::factor(expert, use.weight);
         MOEJIT_UNROLL
         for (int m = 0; m < Shape::rows / 16; ++m) totals[m][i] += G::up || use.slot >= 0 ? factor * sums[m][i] : 0.0F;
@@ -244,8 +250,11 @@ class FewGemm {
     }
 
     MOEJIT_UNROLL
-    for (int i = 0; i < Shape::rows / 4; ++i) {
-      shared_.of_warp[warp_index()].sums[first_token + i % 2][8 * (i / 2) + lane_index() / 4] = totals[i / 4][i % 4];
+    for (int m = 0; m < Shape::rows / 16; ++m) {
+      MOEJIT_UNROLL
+      for (int i = 0; i < 4 * token_blocks; ++i) {
+        shared_.of_warp[warp_index()].sums[token_of_sum(i)][16 * m + i / 2 % 2 * 8 + lane_index() / 4] = totals[m][i];
+      }
     }
     ptx::sync_block();
   }
@@ -284,6 +293,7 @@ class FewGemm {
   int weight_tile_;
   u64 policy_;
   int expert_ = 0;
+  u32 served_tokens_ = 1;
   int pieces_ = 0;
 };
 

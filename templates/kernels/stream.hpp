@@ -64,7 +64,7 @@ class StreamGemm {
     for (int step = 0; step < ahead; ++step) copy_weights(step, shared.ring[step]);
     const int first_row = warp_index() / Shape::token_warps * warp_rows;
     const int first_token = warp_index() % Shape::token_warps * warp_tokens;
-    Epilogue<G, S> epilogues[warp_rows / 32];
+    Epilogue<G, S::mixed> epilogues[warp_rows / 32];
     MOEJIT_UNROLL
     for (int i = 0; i < warp_rows / 32; ++i) {
       const int first_column = (weight_tile * Shape::rows + first_row + 32 * i) / G::halves;
@@ -89,16 +89,23 @@ class StreamGemm {
     for (int step = 0; step < steps; ++step) {
       ptx::wait_for_copies<ahead - 1>();
       ptx::sync_block();
-      if (step + ahead < steps) {
-        copy_weights(step + ahead, shared.ring[filling]);
-        gather.copy(shared.ring[filling].tokens, (step + ahead) * Shape::depth);
-      }
-      ptx::commit_copies();
-      if (count > 0) {
-        // A warp with many rows is bound by its MMAs, and branches between them would cost more than they skip.
+      const auto refill = [&] {
+        if (step + ahead < steps) {
+          copy_weights(step + ahead, shared.ring[filling]);
+          gather.copy(shared.ring[filling].tokens, (step + ahead) * Shape::depth);
+        }
+        ptx::commit_copies();
+      };
+      // A warp with many rows is bound by its MMAs. It issues its copies in their shadow, and does not branch between
+      // them to skip absent tokens.
+      constexpr bool mma_bound = warp_rows > 32 && Shape::depth > 32;
+      if (!mma_bound) refill();
+      if (mma_bound || count > 0) {
         Stage& stage = shared.ring[reading];
         multiply_stage<Layer::dtype>(storage, sums, stage.weights, first_row, stage.tokens, first_token,
-                                     warp_rows > 32 ? warp_tokens : count);
+                                     mma_bound ? warp_tokens : count, [&] {
+                                       if (mma_bound) refill();
+                                     });
       }
       filling = reading;
       reading = reading + 1 == stages ? 0 : reading + 1;

@@ -17,17 +17,16 @@ MOEJIT_DEVICE void sum(const Params& params) {
   if (token >= args.tokens) return;
 
   // The sort was over before the GEMMs began, so its results can be read ahead of the wait.
-  bool computed[slots];
+  int rows[slots];
   MOEJIT_UNROLL
-  for (int slot = 0; slot < slots; ++slot) computed[slot] = params.scratch.slot_experts[token * slots + slot] >= 0;
+  for (int slot = 0; slot < slots; ++slot) rows[slot] = params.scratch.slot_places[token * slots + slot];
   Chunk residual{};
   if (args.residual.data != nullptr) {
     residual = *reinterpret_cast<const Chunk*>(args.residual.data + token * args.residual.stride + column);
   }
   ptx::wait_for_previous_kernel();
 
-  const auto* parts =
-      reinterpret_cast<const Chunk*>(params.scratch.slot_outputs + token * slots * Layer::hidden + column);
+  const auto* parts = reinterpret_cast<const Chunk*>(params.scratch.slot_rows + column);
   float totals[8] = {};
   const auto add = [&](const Chunk& chunk) {
     MOEJIT_UNROLL
@@ -39,7 +38,7 @@ MOEJIT_DEVICE void sum(const Params& params) {
     Chunk loaded[in_flight] = {};
     MOEJIT_UNROLL
     for (int i = 0; i < in_flight; ++i) {
-      if (first + i < slots && computed[first + i]) loaded[i] = parts[(first + i) * chunks];
+      if (first + i < slots && rows[first + i] >= 0) loaded[i] = parts[i64{rows[first + i]} * chunks];
     }
     MOEJIT_UNROLL
     for (const Chunk& chunk : loaded) add(chunk);

@@ -1,6 +1,7 @@
 // Both GEMMs in one persistent kernel for Hopper, so the stream of weights never pauses between them.
-// The first warpgroup feeds the others: one warp draws jobs, one fetches weights by TMA, and two gather token rows,
-// which TMA cannot do. Each other warpgroup multiplies 128 weight rows by all of the tile's tokens.
+// The first warpgroup feeds the others: one warp draws jobs, one fetches weights by TMA, and the others fetch token
+// rows: by TMA where they are in expert order, else by cp.async, since TMA cannot gather. Each other warpgroup
+// multiplies 128 weight rows by all of the tile's tokens.
 #pragma once
 
 #include "parts/epilogue.hpp"
@@ -22,24 +23,25 @@ class WgmmaLayer {
       shared.queue.init(4 * warpgroups);
       ptx::fence_async_proxy();
     }
+    warm_l2(params.args);
     ptx::sync_block();
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
 
     // The shuffle shows the compiler that a warp takes one branch as a whole.
     const int warp = ptx::shuffle(warp_index(), 0);
-    if (warp < 4) {
-      if constexpr (warpgroups > 1) ptx::shrink_registers<72>();
+    if (warp < feeders) {
+      if constexpr (warpgroups > 1) ptx::shrink_registers<feeders == 8 ? 40 : 72>();
       if (warp == 0) {
         shared.queue.schedule(params);
-      } else if (warp >= 2) {
-        gather_tokens(params, shared);
-      } else if (lane_index() == 0) {
+      } else if (warp >= feeders / 2) {
+        if (gathers || ptx::thread_index() == 16 * feeders) fetch_tokens(params, maps, shared);
+      } else if (warp == 1 && lane_index() == 0) {
         fetch_weights(maps, shared);
       }
     } else {
       if constexpr (warpgroups > 1) ptx::grow_registers<216>();
-      multiply_jobs(params, shared, warp - 4);
+      multiply_jobs(params, shared, warp - feeders);
     }
   }
 
@@ -51,7 +53,9 @@ class WgmmaLayer {
   using Sums = float[2][Shape::tokens / 2];
   static constexpr int depth = 64;  // One 128-byte swizzle atom
   static constexpr int warpgroups = Shape::rows / 128;
-  static constexpr int gather_threads = 64;
+  static constexpr bool gathers = Layer::layout == Layout::tokens && !Shape::copies_input;
+  static constexpr int feeders = Shape::threads / 32 - 4 * warpgroups;
+  static constexpr int gather_threads = !gathers ? 1 : feeders == 8 ? 128 : 64;
 
   struct Stage {
     SharedTile<64, depth> weights[warpgroups][2];
@@ -72,6 +76,16 @@ class WgmmaLayer {
     } else {
       work(Down{});
     }
+  }
+
+  /// Memory would idle while the tokens are routed and sorted, so the first experts' weights are fetched on the chance
+  /// that they are chosen.
+  static MOEJIT_DEVICE void warm_l2(const Args& args) {
+    constexpr i64 all_bytes = i64{2} * Layer::local_experts * Up::halves * Up::columns * Up::depth;
+    constexpr int piece = 4096;
+    const int pieces = static_cast<int>(smaller<i64>(all_bytes, args.tokens > 32 ? 12 << 20 : 6 << 20) / piece);
+    const int index = ptx::thread_index() * ptx::block_count() + ptx::block_index();
+    if (index < pieces) ptx::prefetch_run_to_l2(args.gate_up + index * (piece / 2), piece);
   }
 
   static MOEJIT_DEVICE int steps_of(const Job& job) {
@@ -106,21 +120,41 @@ class WgmmaLayer {
     });
   }
 
-  static MOEJIT_DEVICE void gather_tokens(const Params& params, Shared& shared) {
+  static MOEJIT_DEVICE void fetch_tokens(const Params& params, const TensorMaps& maps, Shared& shared) {
     StagePosition stage;
-    shared.queue.for_each([&](const Job& job, auto position) {
-      const bool up = job.kind == JobKind::up;
-      const RowGather<Layer, Shape::tokens, depth, gather_threads> gather(params, up, [&](int line) {
-        const int row = up ? token_of<Layer>(shared.queue.rows(position)[line].slot) : job.tile.first_row + line;
-        return line < job.tile.rows ? row : -1;
-      });
-      if (!up) Queue::wait_for_activations(params, job);
+    const auto for_each_stage = [&](const Job& job, auto fill) {
       MOEJIT_NO_UNROLL
       for (int step = 0; step < steps_of(job); ++step, stage.advance()) {
         ptx::wait_for_phase(&shared.empty[stage.index], stage.parity ^ 1);
-        gather.copy(shared.ring[stage.index].tokens, step * depth);
-        ptx::arrive_after_copies(&shared.full[stage.index]);
+        fill(shared.ring[stage.index].tokens, step * depth, &shared.full[stage.index]);
       }
+    };
+    shared.queue.for_each([&](const Job& job, auto position) {
+      const bool up = job.kind == JobKind::up;
+      if (gathers && up) {
+        const RowGather<Layer, Shape::tokens, depth, larger(gather_threads, 32)> gather(params, true, [&](int line) {
+          return line < job.tile.rows ? token_of<Layer>(shared.queue.rows(position)[line].slot) : -1;
+        });
+        return for_each_stage(job, [&](auto& tile, int k, ptx::Barrier* full) {
+          gather.copy(tile, k);
+          ptx::arrive_after_copies(full);
+        });
+      }
+      const bool issues = ptx::thread_index() % gather_threads == 0;
+      if (issues && !up) {
+        Queue::wait_for_activations(params, job);
+        ptx::fence_async_proxy_global();
+      }
+      const int boxes = issues ? ceil_div(job.tile.rows, 16) : 0;
+      const TensorMap* map = &maps.maps[up ? TensorMaps::sorted_input : TensorMaps::activations];
+      for_each_stage(job, [&](auto& tile, int k, ptx::Barrier* full) {
+        if (!issues) return ptx::arrive(full);
+        ptx::arrive_expecting(full, boxes * int{sizeof(SharedTile<16, depth>)});
+        MOEJIT_NO_UNROLL
+        for (int box = 0; box < boxes; ++box) {
+          ptx::copy_box(tile.at(16 * box, 0), map, k, job.tile.first_row + 16 * box, 0, 0, full, ptx::l2_policy(false));
+        }
+      });
     });
     // A thread must not exit with copies in flight.
     ptx::commit_copies();
@@ -131,23 +165,24 @@ class WgmmaLayer {
     StagePosition stage;
     Sums sums = {};
     shared.queue.for_each([&](const Job& job, auto position) {
-      const bool gated = job.kind == JobKind::up && Layer::gated;
       prefetch_bias(params, job, warp);
       with_storage<Down>(job.tile.expert, [&](auto storage) {
-        constexpr bool transposed = decltype(storage)::transposed;
-        const Operands operands = operands_of(shared.ring[0], warp / 4, !transposed && !gated);
-        multiply_narrowest<transposed, Shape::tokens>(sums, shared, stage, operands, steps_of(job),
-                                                      ptx::shuffle(int{job.tile.rows}, 0));
+        multiply<decltype(storage)::transposed>(sums, shared, stage, job, warp / 4);
       });
       MOEJIT_UNROLL
       for (int i = 0; i < Shape::tokens; ++i) ptx::pin_register(sums[i % 2][i / 2]);
       with_gemm(job, [&]<class G>(G /*gemm*/) {
-        with_storage<G>(job.tile.expert, [&]<class S>(S /*storage*/) {
-          Epilogue<G, S> epilogue;
-          epilogue.prepare(params.args, job.tile.expert, column_groups<G, S>(job.position.weight_tile, warp));
+        const auto store = [&](auto epilogue) {
+          with_storage<G>(job.tile.expert, [&]<class S>(S /*storage*/) {
+            epilogue.prepare(params.args, job.tile.expert, column_groups<G, S>(job.position.weight_tile, warp));
+          });
           epilogue.store(params, sums[0], sums[1], shared.queue.rows(position), job.tile.first_row, job.tile.rows,
                          shared.staging[warp]);
-        });
+        };
+        if constexpr (Storage<G, Layer::transposed>::mixed) {
+          if (!is_shared_slice<Layer>(job.tile.expert)) return store(Epilogue<G, true>{});
+        }
+        store(Epilogue<G, false>{});
       });
       shared.queue.finish(position);
     });
@@ -173,52 +208,32 @@ class WgmmaLayer {
     return {first + warp % 4 * 32, 8, 16};
   }
 
-  /// A matrix with the 128-byte swizzle, whose groups of 8 lines lie `group_stride` apart. Both are in 16-byte units.
-  static MOEJIT_DEVICE u64 descriptor(u32 start, u32 group_stride) {
-    return u64{group_stride | 1U << 30} << 32 | start;
-  }
-  static MOEJIT_DEVICE u32 start_of(const void* tile) { return ptx::shared_address(tile) / 16 % (1U << 14); }
-
-  /// Where a warpgroup's operands lie in stage 0.
-  struct Operands {
-    u32 weights[2];
-    u32 weight_group_stride;
-    u32 tokens;
-  };
-
-  static MOEJIT_DEVICE Operands operands_of(Stage& first, int warpgroup, bool dealt) {
-    const u32 weights = start_of(first.weights[warpgroup]);
-    return {{weights, weights + (dealt ? 64 : 512)}, dealt ? 128U : 64U, start_of(&first.tokens)};
+  /// A matrix with the 128-byte swizzle, whose groups of 8 lines lie `group_stride` bytes apart.
+  static MOEJIT_DEVICE u64 descriptor(u32 address, u32 group_stride) {
+    return u64{group_stride / 16 | 1U << 30} << 32 | address / 16 % (1U << 14);
   }
 
-  /// N is part of the instruction, so there is a main loop for each multiple of 16 tokens.
-  template <bool Transposed, int N>
-  static MOEJIT_DEVICE void multiply_narrowest(Sums& sums, Shared& shared, StagePosition& stage,
-                                               const Operands& operands, int steps, int tokens) {
-    if constexpr (N > 16) {
-      if (tokens <= N - 16) return multiply_narrowest<Transposed, N - 16>(sums, shared, stage, operands, steps, tokens);
-    }
+  template <bool Transposed>
+  static MOEJIT_DEVICE void multiply(Sums& sums, Shared& shared, StagePosition& stage, const Job& job, int warpgroup) {
+    const bool up = job.kind == JobKind::up;
+    const bool dealt = !Transposed && !(up && Layer::gated);
+    const u32 group_stride = dealt ? 2048 : 1024;
+    // The shuffles keep these in uniform registers, and hide a single step, which ptxas would fail to pipeline.
+    const int steps = ptx::shuffle(steps_of(job), 0);
+    const int units = ptx::shuffle(ceil_div(job.tile.rows, 16), 0);
     const auto release = [&](int index) {
       if (lane_index() == 0) ptx::arrive(&shared.empty[index]);
     };
     int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < steps; ++step, stage.advance()) {
-      const u32 offset = stage.index * u32{sizeof(Stage) / 16};
+      const u32 weights = ptx::shared_address(shared.ring[stage.index].weights[warpgroup]);
+      const ptx::StageDescriptors operands{
+          {descriptor(weights, group_stride), descriptor(weights + (dealt ? 1024 : 8192), group_stride)},
+          descriptor(ptx::shared_address(&shared.ring[stage.index].tokens), 1024)};
       ptx::wait_for_phase(&shared.full[stage.index], stage.parity);
-      if (Shape::trial & 1) ptx::fence_async_proxy();  // cp.async wrote the tokens through the generic proxy
-      ptx::wgmma_fence();
-      MOEJIT_UNROLL
-      for (u32 k = 0; k < depth / 16; ++k) {
-        MOEJIT_UNROLL
-        for (u32 block = 0; block < 2; ++block) {
-          ptx::Wgmma<Layer::dtype, N>::template start<Transposed>(
-              sums[block],
-              descriptor(operands.weights[block] + offset + k * (Transposed ? 128 : 2), operands.weight_group_stride),
-              descriptor(operands.tokens + offset + 2 * k, 64), step > 0 || k > 0);
-        }
-      }
-      ptx::wgmma_commit();
+      if (gathers && up) ptx::fence_async_proxy();  // cp.async wrote the tokens through the generic proxy
+      ptx::Wgmma<Layer::dtype, Shape::tokens>::template start<Transposed>(sums[0], sums[1], operands, step > 0, units);
       ptx::wgmma_wait<1>();
       if (step > 0) release(previous);
       previous = stage.index;

@@ -21,13 +21,13 @@ struct ColumnGroups {
   [[nodiscard]] MOEJIT_DEVICE int of(int group) const { return first + group / 2 * block_step + group % 2 * half_step; }
 };
 
-template <class G, class S>
+template <class G, bool Mixed>
 class Epilogue {
  public:
   /// Made before the main loop, which then hides the bias loads.
   MOEJIT_DEVICE void prepare(const Args& args, int expert, ColumnGroups groups) {
     expert_ = expert;
-    groups_ = S::mixed ? ColumnGroups{groups.first, 0, groups.block_step} : groups;
+    groups_ = Mixed ? ColumnGroups{groups.first, 0, groups.block_step} : groups;
     MOEJIT_UNROLL
     for (int group = 0; group < 4; ++group) {
       bias_[group] = G::bias(args, expert, G::gated ? group / 2 : 0, groups_.of(group) + lane_index() / 4);
@@ -40,7 +40,10 @@ class Epilogue {
                            const SortedRow* rows, int first_row, int count, Staging& staging) const {
     const int lane = lane_index();
     const int column = groups_.of(lane % groups_out);
-    u16* const output = destination(params).data + column;
+    const i64 stride = destination(params).stride;
+    const int first_line = (G::gated ? lane % 4 / 2 * 8 : 0) + lane / 4;
+    u16* const output = destination(params).data + (first_row + first_line) * stride + column;
+    const int lines_left = column < G::columns ? count - first_line : 0;
     MOEJIT_UNROLL
     for (int token = 0; token < 2 * Sums; token += 16) {
       if (token >= count) break;
@@ -60,10 +63,7 @@ class Epilogue {
       MOEJIT_UNROLL
       for (int i = 0; i < groups_out / 2; ++i) {
         const Chunk chunk = *staging.at(8 * i + lane / 4, lane % 4);
-        const int line = token + 8 * (G::gated ? lane % 4 / 2 : i) + lane / 4;
-        const i64 row = G::up ? first_row + line : rows[line].slot;
-        if (line < count && column < G::columns)
-          *reinterpret_cast<Chunk*>(output + row * destination(params).stride) = chunk;
+        if (token + 8 * i < lines_left) *reinterpret_cast<Chunk*>(output + (token + 8 * i) * stride) = chunk;
       }
     }
   }
@@ -74,7 +74,7 @@ class Epilogue {
 
   static MOEJIT_DEVICE Rows destination(const Params& params) {
     if constexpr (G::up) return {params.scratch.activations, G::columns};
-    return Layer::layout == Layout::tokens ? Rows{params.scratch.slot_outputs, G::columns} : params.args.output;
+    return Layer::layout == Layout::tokens ? Rows{params.scratch.slot_rows, G::columns} : params.args.output;
   }
 
   /// Eight tokens. A lane holds two of them for one row of each group.
@@ -83,7 +83,7 @@ class Epilogue {
     MOEJIT_UNROLL
     for (int i = 0; i < 2; ++i) {
       float sums[4] = {block0[i], block0[2 + i], block1[i], block1[2 + i]};
-      if constexpr (S::mixed) part_gate_from_up(sums);
+      if constexpr (Mixed) part_gate_from_up(sums);
       const float factor = G::factor(expert_, rows[2 * (lane_index() % 4) + i].weight);
       MOEJIT_UNROLL
       for (int group = 0; group < 4; ++group) {

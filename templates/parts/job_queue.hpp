@@ -111,22 +111,12 @@ class JobQueue {
   }
 
  private:
-  /// The up tiles of the first `lag` row tiles come first. Then the two GEMMs take turns, which spreads the down GEMM's
-  /// stores under the up GEMM's maths and finds the activations still in L2.
+  /// All the up tiles come first, so that a down tile seldom has to wait for its rows.
   static MOEJIT_DEVICE Job job_for(const Params& params, int ticket, int row_tiles) {
-    static_assert(Shape::lag == 0 || Shape::lag >= Shape::band);
-    constexpr int turn = up_tiles + down_tiles;
-    if (ticket >= row_tiles * turn) return {{}, JobKind::stop, {}};
-    const int lag = Shape::lag == 0 ? row_tiles : smaller(Shape::lag, row_tiles);
-    const int past_lead = ticket - lag * up_tiles;
-    bool up = past_lead < 0;
-    int index = up ? ticket : ticket - row_tiles * up_tiles;
-    if (!up && past_lead / turn < row_tiles - lag) {
-      const int turns = past_lead / turn;
-      up = past_lead % turn < up_tiles;
-      index = up ? ticket - turns * down_tiles : past_lead - (turns + 1) * up_tiles;
-    }
-    const TilePosition position = tile_position<Shape::band>(index, row_tiles, up ? up_tiles : down_tiles);
+    if (ticket >= row_tiles * (up_tiles + down_tiles)) return {{}, JobKind::stop, {}};
+    const bool up = ticket < row_tiles * up_tiles;
+    const int index = up ? ticket : ticket - row_tiles * up_tiles;
+    const TilePosition position = tile_position<12>(index, row_tiles, up ? up_tiles : down_tiles);
     return {params.scratch.tiles[position.row_tile], up ? JobKind::up : JobKind::down, position};
   }
 

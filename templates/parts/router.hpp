@@ -22,13 +22,15 @@ class TokenRouter {
   }
 
   /// Only the first `rounds` choices are found.
-  [[nodiscard]] MOEJIT_DEVICE int select(int rounds) const {
-    if constexpr (Layer::hash_routing) {
-      const int word = load_index(args_.token_ids, token_, 0);
-      return lane_index() < Layer::top_k && is_index(word, args_.vocabulary)
-                 ? load_index(args_.hash_table, word, lane_index())
-                 : -1;
-    }
+  [[nodiscard]] MOEJIT_DEVICE int select(int rounds) const { return Layer::hash_routing ? look_up() : rank(rounds); }
+
+  [[nodiscard]] MOEJIT_DEVICE int look_up() const {
+    const int word = load_index(args_.token_ids, token_, 0);
+    const bool exists = lane_index() < Layer::top_k && is_index(word, args_.vocabulary);
+    return exists ? load_index(args_.hash_table, word, lane_index()) : -1;
+  }
+
+  [[nodiscard]] MOEJIT_DEVICE int rank(int rounds) const {
     // Every score rises with its logit, so without a bias the logits themselves can be ranked.
     u32 keys[per_lane];
     MOEJIT_UNROLL

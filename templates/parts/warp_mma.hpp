@@ -7,10 +7,11 @@
 namespace moejit::device {
 
 /// Adds to sums[m][4 * n ...] the product of 16 weight rows from `first_row + 16 * m` and 8 tokens from
-/// `first_token + 8 * n`. Token blocks from `token_count` on are skipped.
-template <Type T, class S, class Weights, int Tokens, int RowBlocks, int Sums>
+/// `first_token + 8 * n`. Token blocks from `token_count` on are skipped. `meanwhile` runs after the first 32 of K.
+template <Type T, class S, class Weights, int Tokens, int RowBlocks, int Sums, class Meanwhile>
 MOEJIT_DEVICE void multiply_stage(S /*storage*/, float (&sums)[RowBlocks][Sums], Weights& weights, u32 first_row,
-                                  SharedTile<Tokens, Weights::depth>& tokens, u32 first_token, int token_count) {
+                                  SharedTile<Tokens, Weights::depth>& tokens, u32 first_token, int token_count,
+                                  Meanwhile meanwhile) {
   const u32 line = static_cast<u32>(lane_index()) % 8;
   const u32 matrix = static_cast<u32>(lane_index()) / 8;
   MOEJIT_UNROLL
@@ -26,6 +27,7 @@ MOEJIT_DEVICE void multiply_stage(S /*storage*/, float (&sums)[RowBlocks][Sums],
                                                                     : weights.along_depth.at(row + line, k_chunk));
       }
     }
+    if (chunk == 4) meanwhile();
     MOEJIT_UNROLL
     for (int n = 0; n < Sums / 4; ++n) {
       if (n > 0 && 8 * n >= token_count) break;

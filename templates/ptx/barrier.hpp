@@ -16,6 +16,9 @@ MOEJIT_DEVICE void init_barrier(Barrier* barrier, int arrivals) {
 /// Orders this thread's view of shared memory before what TMA and wgmma do with it next.
 MOEJIT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+/// The same for global memory.
+MOEJIT_DEVICE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 MOEJIT_DEVICE void arrive(Barrier* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }

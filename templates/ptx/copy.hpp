@@ -16,17 +16,19 @@ MOEJIT_DEVICE u64 l2_policy(bool evict_first) {
   return policy;
 }
 
-/// Hides how an address was made. Otherwise the compiler folds each copy's constant offset into the swizzle, and spends
-/// a register or several instructions on every copy.
+/// Hides how an address was made, with a mask that changes nothing. Otherwise the compiler folds each copy's constant
+/// offset into the swizzle, at a register a copy; and ptxas before 13.4 splits off the address's uniform part, which
+/// beside an L2 policy it encodes as an illegal instruction.
 MOEJIT_DEVICE u32 opaque_shared_address(void* shared) {
   u32 address;
-  asm("mov.u32 %0, %1;" : "=r"(address) : "r"(shared_address(shared)));
+  asm("and.b32 %0, %1, 0xFFFFFF;" : "=r"(address) : "r"(shared_address(shared)));
   return address;
 }
 
 /// Copies to `offset` bytes past `shared`. Where `inside` is false it writes zeros and does not read `global`.
+/// L2 fetches 256 bytes at a time, which DRAM delivers 5% faster than scattered lines.
 MOEJIT_DEVICE void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
                    opaque_shared_address(shared) + offset),
                "l"(global), "r"(inside ? 16 : 0), "l"(policy)
                : "memory");
@@ -39,7 +41,7 @@ MOEJIT_DEVICE void copy_row_async(void* shared, u32 offset, const void* global, 
       "{\n.reg .pred exists;\n.reg .u64 source;\n"
       "setp.ge.s32 exists, %2, 0;\n"
       "mad.wide.u32 source, %2, %3, %1;\n"
-      "@exists cp.async.cg.shared.global.L2::128B [%0], [source], 16, %4;\n}" ::"r"(opaque_shared_address(shared) +
+      "@exists cp.async.cg.shared.global.L2::256B [%0], [source], 16, %4;\n}" ::"r"(opaque_shared_address(shared) +
                                                                                     offset),
       "l"(global), "r"(row), "r"(stride_bytes), "r"(inside ? 16 : 0)
       : "memory");
@@ -51,6 +53,11 @@ MOEJIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "
 template <int Pending>
 MOEJIT_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// A multiple of 16 bytes, aligned to 16 (sm_90).
+MOEJIT_DEVICE void prefetch_run_to_l2(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 }
 
 /// Fetches the line that holds `global`, which must be a valid address.

@@ -5,24 +5,31 @@
 
 namespace moejit::device::ptx {
 
-/// Starts d[0 .. N/2) = a x b (+ d) for m64nNk16, from two shared-memory descriptors. `b` is K-major; `a` is M-major
-/// when `TransposeA`. Each N has its own register list, so the generator defines the ones that a kernel needs.
-template <Type T, int N>
+/// Shared-memory descriptors of one stage: two blocks of 64 weight rows, and the tokens, all 64 deep.
+struct StageDescriptors {
+  u64 weights[2];  // M-major when transposed, else K-major
+  u64 tokens;      // K-major
+};
+
+/// `start` fences, starts sums[b] = weights[b] x tokens (+ sums[b]) for at least `16 * units` tokens, and commits.
+///
+/// The token count is part of the instruction, with a register list for each, so the generator writes the text: a jump
+/// into eight m64nNk16 instructions for each N. As one statement it compiles in half the time of a loop for each N.
+/// Its operands after the sums are the three descriptors, accumulate, units - 1, transpose, and the weights' K step.
+template <Type T, int MostTokens>
 struct Wgmma;
 
-#define MOEJIT_DEFINE_WGMMA(type, n, instruction, accumulate_operand, ...)                           \
-  template <>                                                                                        \
-  struct moejit::device::ptx::Wgmma<moejit::device::Type::type, n> {                                 \
-    template <bool TransposeA>                                                                       \
-    static MOEJIT_DEVICE void start(float* d, u64 a, u64 b, bool accumulate) {                       \
-      asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " accumulate_operand ", 0;\n" instruction "\n}" \
-                   : __VA_ARGS__                                                                     \
-                   : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{TransposeA}));                    \
-    }                                                                                                \
+#define MOEJIT_DEFINE_WGMMA(type, most_tokens, text, ...)                                                            \
+  template <>                                                                                                        \
+  struct moejit::device::ptx::Wgmma<moejit::device::Type::type, most_tokens> {                                       \
+    template <bool Transposed>                                                                                       \
+    static MOEJIT_DEVICE void start(float* d, float* e, const StageDescriptors& stage, bool accumulate, int units) { \
+      asm volatile(text:__VA_ARGS__                                                                                  \
+                   : "l"(stage.weights[0]), "l"(stage.weights[1]), "l"(stage.tokens), "r"(int{accumulate}),          \
+                     "r"(units - 1), "n"(int{Transposed}), "n"(Transposed ? 128 : 2)                                 \
+                   : "memory");                                                                                      \
+    }                                                                                                                \
   };
-
-MOEJIT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-MOEJIT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int Pending>
 MOEJIT_DEVICE void wgmma_wait() {

@@ -11,6 +11,7 @@ struct alignas(8) Barrier {
 
 MOEJIT_SIMULATED void init_barrier(Barrier* barrier, int arrivals);
 inline void fence_async_proxy() {}
+inline void fence_async_proxy_global() {}
 MOEJIT_SIMULATED void arrive(Barrier* barrier);
 MOEJIT_SIMULATED void arrive_expecting(Barrier* barrier, int bytes);
 MOEJIT_SIMULATED void arrive_after_copies(Barrier* barrier);

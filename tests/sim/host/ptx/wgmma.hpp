@@ -19,16 +19,26 @@ struct WgmmaOperands {
 };
 MOEJIT_SIMULATED void start_wgmma(float* d, const WgmmaOperands& operands);
 
-template <Type T, int N>
-struct Wgmma {
-  template <bool TransposeA>
-  static void start(float* d, u64 a, u64 b, bool accumulate) {
-    start_wgmma(d, {T, N, TransposeA, accumulate, a, b});
-  }
+MOEJIT_SIMULATED void wgmma_commit();
+
+struct StageDescriptors {
+  u64 weights[2];
+  u64 tokens;
 };
 
-inline void wgmma_fence() {}
-MOEJIT_SIMULATED void wgmma_commit();
+template <Type T, int MostTokens>
+struct Wgmma {
+  template <bool Transposed>
+  static void start(float* d, float* e, const StageDescriptors& stage, bool accumulate, int units) {
+    for (u64 k = 0; k < 4; ++k) {
+      for (int block = 0; block < 2; ++block) {
+        start_wgmma(block == 0 ? d : e, {T, 16 * units, Transposed, accumulate || k > 0,
+                                         stage.weights[block] + k * (Transposed ? 128 : 2), stage.tokens + 2 * k});
+      }
+    }
+    wgmma_commit();
+  }
+};
 
 MOEJIT_SIMULATED void wait_for_wgmma_groups(int pending);
 template <int Pending>
