@@ -60,7 +60,8 @@ class Chooser {
     // While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
     if (busy_rows() <= 32) offer_tile(32, 128, 6);
     if (busy_rows() <= 96) offer_tile(96, 128, 7);
-    offer_tile(176, 256, 4, spec_.intermediate >= 2048);
+    // A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
+    offer_tile(176, 256, 4, spec_.intermediate >= 2048 && mean_rows() > 256);
     offer_tile(176, 256, 4, false);
     offer_tile(176, 256, 4, true);
     if (mean_rows() <= 256) offer_tile(176, 128, 5);
@@ -79,9 +80,9 @@ class Chooser {
       offer_tile(96, {128, 64, 3, 8});
     }
     const int tokens = rows <= 16 ? 16 : rows <= 32 ? 32 : 64;
-    if (tokens < 64) offer_tile(tokens, {64, 128, 3, 2});
-    offer_tile(tokens, {128, 64, 4, 4});
+    if (tokens < 64 && mean_rows() < 12) offer_tile(tokens, {64, 128, 3, 2});
     if (tokens < 64) offer_tile(tokens, {128, 128, 3, 4});
+    offer_tile(tokens, {128, 64, 4, 4});
   }
 
   const Spec& spec_;

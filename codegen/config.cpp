@@ -71,7 +71,6 @@ std::string to_string(const Config& config) {
   std::string text =
       fmt::format("{}:t{}:{}:{}", name_of(config.family), config.tokens, tile(config.up), tile(config.down));
   if (config.copies_input) text += ":copy";
-  if (config.trial != 0) text += fmt::format(":x{}", config.trial);
   return text;
 }
 
@@ -83,9 +82,9 @@ std::optional<Config> parse_config(std::string_view text) {
   Tile& up = config.up;
   Tile& down = config.down;
   // NOLINTNEXTLINE(cert-err34-c): the widths bound the numbers, and writing the config again checks the rest.
-  const int fields = std::sscanf(
-      std::string(text.substr(family.size())).c_str(), ":t%6d:%6dx%6ds%6dw%6d:%6dx%6ds%6dw%6d:x%6d", &config.tokens,
-      &up.rows, &up.depth, &up.stages, &up.warps, &down.rows, &down.depth, &down.stages, &down.warps, &config.trial);
+  const int fields = std::sscanf(std::string(text.substr(family.size())).c_str(),
+                                 ":t%6d:%6dx%6ds%6dw%6d:%6dx%6ds%6dw%6d", &config.tokens, &up.rows, &up.depth,
+                                 &up.stages, &up.warps, &down.rows, &down.depth, &down.stages, &down.warps);
   config.copies_input = text.ends_with(":copy");
   if (fields < 9 || !is_known(config.family) || to_string(config) != text) return {};
   return config;

@@ -34,7 +34,6 @@ struct Config {
   Tile up;
   Tile down;                  ///< wgmma: the same as `up`
   bool copies_input = false;  ///< wgmma: the sort copies the input into expert order, which spares the GEMM a gather
-  int trial = 0;
 
   friend bool operator==(const Config&, const Config&) = default;
 };

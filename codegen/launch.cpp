@@ -83,7 +83,7 @@ TensorMapShape map_of(const WeightMatrix& matrix) {
 
 TensorMapShape map_of(device::Rows rows, uint64_t width, uint64_t count) {
   const auto stride = static_cast<uint64_t>(2 * rows.stride);
-  return {rows.data, {width, count, 1, 1}, {stride, stride, stride}, {64, 16, 1, 1}};
+  return {rows.data, {width, count, 1, 1}, {stride, stride, stride}, {64, 16, 1, 1}, true};
 }
 
 std::array<TensorMapShape, device::TensorMaps::count> maps_of(const Program& program, const device::Params& params) {
@@ -103,9 +103,8 @@ std::array<TensorMapShape, device::TensorMaps::count> maps_of(const Program& pro
       map_of(input, spec.hidden, slots),
       map_of({params.scratch.activations, spec.intermediate}, spec.intermediate, slots)};
   // Pairs of lines suit DRAM better, but once the activations crowd L2 the second line is evicted before its use.
-  for (TensorMapShape& map : maps)
-    map.fetches_line_pairs = (program.config.tokens <= 96) != !!(program.config.trial & 4);
-  maps[4].fetches_line_pairs = maps[5].fetches_line_pairs = true;
+  for (int map = 0; map < device::TensorMaps::sorted_input; ++map)
+    maps.at(map).fetches_line_pairs = program.config.tokens <= 96;
   return maps;
 }
 

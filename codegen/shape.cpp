@@ -44,7 +44,6 @@ Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& c
   const int registers = std::max(router_registers(spec), 64 + tile.rows);
   shape.resident_blocks = std::max(resident_blocks(target, shape.threads, shape.shared_bytes, registers),
                                    std::min(2, 65536 / (shape.threads * registers)));
-  shape.constants.emplace_back("trial", config.trial);
   return shape;
 }
 
@@ -64,10 +63,8 @@ Shape wgmma_shape(const Target& target, const Config& config) {
   const int fixed_bytes = tile.stages * (stage_bytes(tile, config.tokens) + 16) + tile.warps * staging_bytes + 32;
   const int job_bytes = 48 + config.tokens * sorted_row_bytes;
   const int jobs = std::clamp((target.shared_bytes() - fixed_bytes) / job_bytes, 2, 4);
-  Shape shape =
-      gemm_shape(tile, config.tokens, (config.trial & 1 ? 256 : 128) + 32 * tile.warps, fixed_bytes + jobs * job_bytes);
-  shape.constants.insert(shape.constants.end(),
-                         {{"jobs", jobs}, {"copies_input", config.copies_input}, {"trial", config.trial}});
+  Shape shape = gemm_shape(tile, config.tokens, 128 + 32 * tile.warps, fixed_bytes + jobs * job_bytes);
+  shape.constants.insert(shape.constants.end(), {{"jobs", jobs}, {"copies_input", config.copies_input}});
   return shape;
 }
 

@@ -7,9 +7,10 @@
 namespace moejit::codegen {
 namespace {
 
-/// Every width costs compile time. A tile this narrow waits for memory, so it loses nothing to a coarser step.
+/// Every width costs compile time. Narrow tiles wait for memory, so they lose little to coarser steps.
 bool has_own_instructions(int tokens, int most_tokens) {
-  return tokens > 96 || tokens % 32 == 0 || tokens == most_tokens;
+  const int step = tokens > 128 ? 16 : 32;
+  return tokens == most_tokens || (tokens % step == 0 && 3 * tokens >= most_tokens);
 }
 
 std::string numbered(fmt::format_string<int&> pattern, int first, int count) {
@@ -26,9 +27,8 @@ std::string wgmma_definition(DType dtype, int most_tokens) {
   std::vector<std::string> targets;
   std::vector<std::string> lines;
   for (int tokens = 16; tokens <= most_tokens; tokens += 16) {
-    const bool own = has_own_instructions(tokens, most_tokens);
-    targets.push_back(fmt::format("n{}", own ? tokens : tokens + 16));
-    if (!own) continue;
+    if (!has_own_instructions(tokens, most_tokens)) continue;
+    targets.resize(tokens / 16, fmt::format("n{}", tokens));
     lines.push_back(fmt::format("n{}: wgmma.fence.sync.aligned;", tokens));
     const std::array sums{numbered("%{}", 0, tokens / 2), numbered("%{}", block_sums, tokens / 2)};
     for (int k = 0; k < 4; ++k) {

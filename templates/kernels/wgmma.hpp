@@ -30,18 +30,18 @@ class WgmmaLayer {
 
     // The shuffle shows the compiler that a warp takes one branch as a whole.
     const int warp = ptx::shuffle(warp_index(), 0);
-    if (warp < feeders) {
-      if constexpr (warpgroups > 1) ptx::shrink_registers<feeders == 8 ? 40 : 72>();
+    if (warp < 4) {
+      if constexpr (warpgroups > 1) ptx::shrink_registers<72>();
       if (warp == 0) {
         shared.queue.schedule(params);
-      } else if (warp >= feeders / 2) {
-        if (gathers || ptx::thread_index() == 16 * feeders) fetch_tokens(params, maps, shared);
-      } else if (warp == 1 && lane_index() == 0) {
+      } else if (warp >= 2) {
+        if (gathers || ptx::thread_index() == 64) fetch_tokens(params, maps, shared);
+      } else if (lane_index() == 0) {
         fetch_weights(maps, shared);
       }
     } else {
       if constexpr (warpgroups > 1) ptx::grow_registers<216>();
-      multiply_jobs(params, shared, warp - feeders);
+      multiply_jobs(params, shared, warp - 4);
     }
   }
 
@@ -54,8 +54,7 @@ class WgmmaLayer {
   static constexpr int depth = 64;  // One 128-byte swizzle atom
   static constexpr int warpgroups = Shape::rows / 128;
   static constexpr bool gathers = Layer::layout == Layout::tokens && !Shape::copies_input;
-  static constexpr int feeders = Shape::threads / 32 - 4 * warpgroups;
-  static constexpr int gather_threads = !gathers ? 1 : feeders == 8 ? 128 : 64;
+  static constexpr int gather_threads = gathers ? 64 : 1;
 
   struct Stage {
     SharedTile<64, depth> weights[warpgroups][2];
