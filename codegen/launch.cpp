@@ -83,7 +83,7 @@ TensorMapShape map_of(const WeightMatrix& matrix) {
 
 TensorMapShape map_of(device::Rows rows, uint64_t width, uint64_t count) {
   const auto stride = static_cast<uint64_t>(2 * rows.stride);
-  return {rows.data, {width, count, 1, 1}, {stride, stride, stride}, {64, 16, 1, 1}, true};
+  return {rows.data, {width, count, 1, 1}, {stride, stride, stride}, {64, 16, 1, 1}, false, true};
 }
 
 std::array<TensorMapShape, device::TensorMaps::count> maps_of(const Program& program, const device::Params& params) {

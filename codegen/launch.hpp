@@ -22,6 +22,7 @@ struct TensorMapShape {
   std::array<std::uint64_t, 4> sizes{};
   std::array<std::uint64_t, 3> stride_bytes{};  ///< Of dimensions 1 to 3
   std::array<std::uint32_t, 4> box{};
+  bool packed = false;              ///< Elements have 8 bytes instead, and the box lands as it is, without the swizzle
   bool fetches_line_pairs = false;  ///< L2 fetches 256 bytes at a time instead of 128
 };
 
@@ -34,7 +35,7 @@ struct Launch {
 struct Schedule {
   device::Params params{};
   std::array<TensorMapShape, device::TensorMaps::count> maps{};
-  std::array<Launch, 5> launches{};
+  std::array<Launch, 6> launches{};
   int launch_count = 0;
 };
 

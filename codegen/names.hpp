@@ -17,7 +17,8 @@ template <class Enum>
 inline constexpr std::array<std::string_view, 0> names{};
 
 template <>
-inline constexpr auto names<DType> = std::to_array<std::string_view>({"bf16", "fp16", "fp32", "int32", "int64"});
+inline constexpr auto names<DType> = std::to_array<std::string_view>({"bf16", "fp16", "fp32", "int32", "int64", "e4m3",
+                                                                      "int8", "uint8"});
 template <>
 inline constexpr auto names<WeightFormat> = std::to_array<std::string_view>({"native", "fp8_tensor", "fp8_channel",
                                                                              "fp8_block", "int8", "int8_w8a8", "int4",
@@ -92,6 +93,13 @@ constexpr void for_each_field(AnySpec& spec, Visit visit) {
   visit("expert_map", spec.expert_map);
   visit("layout", spec.layout);
   visit("batch_invariant", spec.batch_invariant);
+  visit("group_size", spec.group_size);
+  visit("zero_points", spec.zero_points);
+  visit("scale_dtype", spec.scale_dtype);
+  visit("act_order", spec.act_order);
+  visit("static_scales", spec.static_scales);
+  visit("quantized_input", spec.quantized_input);
+  visit("smoothing", spec.smoothing);
 }
 
 }  // namespace moejit::codegen

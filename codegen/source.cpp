@@ -16,15 +16,16 @@ struct Entry {
 };
 
 Entry entry_of(Step step) {
-  static constexpr std::array<Entry, 9> entries{{{"few", "few_up"},
-                                                 {"few", "few_down"},
-                                                 {"sort", "route"},
-                                                 {"sort", "sort"},
-                                                 {"sort", "route_and_sort"},
-                                                 {"stream", "stream_up"},
-                                                 {"stream", "stream_down"},
-                                                 {"wgmma", "wgmma"},
-                                                 {"sum", "sum"}}};
+  static constexpr std::array<Entry, 10> entries{{{"few", "few_up"},
+                                                  {"few", "few_down"},
+                                                  {"sort", "route"},
+                                                  {"sort", "sort"},
+                                                  {"sort", "route_and_sort"},
+                                                  {"copy_input", "copy_input"},
+                                                  {"stream", "stream_up"},
+                                                  {"stream", "stream_down"},
+                                                  {"wgmma", "wgmma"},
+                                                  {"sum", "sum"}}};
   return entries.at(static_cast<std::size_t>(step));
 }
 
@@ -104,6 +105,10 @@ std::vector<std::string> compile_options(const Target& target) {
   // Warning 177 is for each constant that a kernel does not use. The log of -v shows spills.
   return {"--gpu-architecture=" + target.arch(), "--std=c++20", "--device-as-default-execution-space",
           "--diag-suppress=177", "--ptxas-options=-v"};
+}
+
+bool quantizes_activations(const Spec& spec, const Config& config) {
+  return is_bytewise(spec) && config.family == Family::wgmma;
 }
 
 Program generate(const Spec& spec, const Target& target, const Config& config, int tokens) {

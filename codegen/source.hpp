@@ -20,7 +20,7 @@ struct Header {
 /// Everything that NVRTC is told for this target.
 [[nodiscard]] std::vector<std::string> compile_options(const Target& target);
 
-enum class Step : int { few_up, few_down, route, sort, route_and_sort, stream_up, stream_down, wgmma, sum };
+enum class Step : int { few_up, few_down, route, sort, route_and_sort, copy_input, stream_up, stream_down, wgmma, sum };
 
 /// Configs often share kernels: equal text means the same kernel.
 struct KernelSource {
@@ -38,6 +38,10 @@ struct Program {
   Config config;
   std::vector<KernelSource> kernels;
 };
+
+/// Whether the GEMMs multiply 8-bit activations, with a scale for each row and 128 columns. Others keep 16 bits, and
+/// of a static scale honour only its range.
+[[nodiscard]] bool quantizes_activations(const Spec& spec, const Config& config);
 
 /// Serves every token count from 0 to `tokens`. Throws a Failure if the config is illegal.
 [[nodiscard]] Program generate(const Spec& spec, const Target& target, const Config& config, int tokens);

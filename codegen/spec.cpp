@@ -77,6 +77,44 @@ void check_sharding(const Spec& spec) {
   require(!spec.expert_map, "expert_map is set; the {} layout's rows are already with their local experts", layout);
 }
 
+void check_format(const Spec& spec) {
+  const auto only_with = [&](std::string_view field, bool set, bool allowed, std::string_view formats) {
+    require(!set || allowed, "{} is set, but weights is {}; it applies only to {}", field, weights_name(spec), formats);
+  };
+  const bool integer = packing_of(spec).is_integer();
+  only_with("zero_points", spec.zero_points, integer, "int4 and int8");
+  only_with("act_order", spec.act_order, integer, "int4 and int8");
+  only_with("static_scales", spec.static_scales, is_bytewise(spec), "FP8 and int8_w8a8");
+  only_with("quantized_input", spec.quantized_input, is_bytewise(spec), "FP8 and int8_w8a8");
+  only_with("smoothing", spec.smoothing, spec.weights == WeightFormat::int8_w8a8, "int8_w8a8");
+  require(spec.group_size == 0 || spec.group_size == 32 || spec.group_size == 64 || spec.group_size == 128,
+          "group_size is {}; use 32, 64, 128, or 0 for whole rows", spec.group_size);
+  require(spec.scale_dtype == DType::bf16 || spec.scale_dtype == DType::fp16, "scale_dtype is {}; use bf16 or fp16",
+          name_of(spec.scale_dtype));
+}
+
+/// Specs that make sense and that no kernel implements.
+void check_supported(const Spec& spec) {
+  const auto refuse_if = [&](bool refused, std::string_view reason) {
+    if (refused) throw Failure(Fault::unsupported, "weights is {}, and {}", weights_name(spec), reason);
+  };
+  refuse_if(spec.transposed && spec.weights != WeightFormat::native, "transposed is set; only 16-bit weights may be");
+  refuse_if(spec.interleaved && spec.weights == WeightFormat::fp8_block,
+            "interleaved is set; store gate and up as halves, each with its own blocks");
+  refuse_if(
+      is_bytewise(spec) && (spec.hidden | spec.intermediate | spec.shared_intermediate) % 16 != 0,
+      fmt::format("hidden, intermediate and shared_intermediate are {}, {} and {}; rows of bytes need multiples of 16",
+                  spec.hidden, spec.intermediate, spec.shared_intermediate));
+  const int slice_unit = spec.weights == WeightFormat::fp8_block ? device::scale_block
+                         : is_packed(spec)                       ? device::Packing::depth
+                                                                 : 1;
+  refuse_if(shared_slices(spec) > 1 && spec.intermediate % slice_unit != 0,
+            fmt::format("intermediate is {}; a wider shared expert needs a multiple of {}, or must run apart",
+                        spec.intermediate, slice_unit));
+  refuse_if(spec.act_order && spec.shared_intermediate > 0, "act_order is set; run the shared expert apart");
+  refuse_if(spec.quantized_input && spec.shared_gate, "quantized_input is set; shared_gate needs a 16-bit input");
+}
+
 }  // namespace
 
 void check_spec(const Spec& spec) {
@@ -96,16 +134,13 @@ void check_spec(const Spec& spec) {
           name_of(spec.activation));
   check_router(spec);
   check_sharding(spec);
+  check_format(spec);
 }
 
 void check_buildable(const Spec& spec, int max_tokens) {
   check_spec(spec);
   require_range("max_tokens", max_tokens, 1, max_plan_tokens);
-  if (spec.weights != WeightFormat::native) {
-    throw Failure(Fault::unsupported,
-                  "weights is {}, and the kernels read only bf16 and fp16; dequantise the experts to {}",
-                  name_of(spec.weights), name_of(spec.dtype));
-  }
+  check_supported(spec);
 }
 
 }  // namespace moejit::codegen

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "moejit/spec.hpp"
+#include "templates/formats.hpp"
 
 namespace moejit::codegen {
 
@@ -41,6 +42,42 @@ template <class T>
 }
 
 [[nodiscard]] constexpr int slots_per_token(const Spec& spec) { return spec.top_k + shared_slices(spec); }
+
+[[nodiscard]] constexpr device::Packing packing_of(const Spec& spec) {
+  return {static_cast<device::WeightFormat>(spec.weights), spec.group_size, spec.zero_points};
+}
+[[nodiscard]] constexpr bool is_packed(const Spec& spec) { return device::is_packed(packing_of(spec).format); }
+[[nodiscard]] constexpr bool is_bytewise(const Spec& spec) { return device::is_bytewise(packing_of(spec).format); }
+
+/// One expert's weights in one GEMM.
+struct Matrix {
+  int halves;  ///< 2 where gate and up each have `columns` rows
+  int columns;
+  int depth;
+};
+[[nodiscard]] constexpr Matrix gate_up_matrix(const Spec& spec, int width) {
+  return {is_gated(spec) ? 2 : 1, width, spec.hidden};
+}
+[[nodiscard]] constexpr Matrix down_matrix(const Spec& spec, int width) { return {1, spec.hidden, width}; }
+
+[[nodiscard]] constexpr std::int64_t weight_bytes(const Spec& spec, const Matrix& matrix) {
+  if (is_packed(spec)) return packing_of(spec).matrix_bytes(matrix.halves, matrix.columns, matrix.depth);
+  return std::int64_t{is_bytewise(spec) ? 1 : 2} * matrix.halves * matrix.columns * matrix.depth;
+}
+
+/// The matrix's share of a device::WeightScales array; 0 for a format that has none.
+[[nodiscard]] constexpr std::int64_t scale_count(const Spec& spec, const Matrix& matrix) {
+  switch (spec.weights) {
+    case WeightFormat::fp8_tensor:
+    case WeightFormat::nvfp4: return matrix.halves;
+    case WeightFormat::fp8_channel:
+    case WeightFormat::int8_w8a8: return std::int64_t{matrix.halves} * matrix.columns;
+    case WeightFormat::fp8_block:
+      return std::int64_t{matrix.halves} * ceil_div(matrix.columns, device::scale_block) *
+             ceil_div(matrix.depth, device::scale_block);
+    default: return 0;
+  }
+}
 
 /// Elements in the weights of both GEMMs, for an expert of this width.
 [[nodiscard]] constexpr std::int64_t expert_elements(const Spec& spec, int width) {

@@ -3,13 +3,14 @@
 
 namespace moejit::device {
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
 /// Has the values of moejit::DType.
-enum class Type : int { bf16, fp16, fp32, int32, int64 };
+enum class Type : int { bf16, fp16, fp32, int32, int64, e4m3, int8, uint8 };
 
 /// Rows of the layer's dtype, each 16-byte aligned. The stride is in elements, and below 2^31.
 struct Rows {
@@ -24,6 +25,14 @@ struct Table {
   Type type;
 };
 
+/// The fp32 scales of one GEMM's weights. With G = 2 for a gated GEMM and else 1, and N columns of depth K, they are
+/// [E, G] for fp8_tensor and nvfp4; [E, G x N] in the weights' row order for fp8_channel and int8_w8a8; and
+/// [E, G, ceil(N / 128), ceil(K / 128)] for fp8_block. A shared expert's have E = 1.
+struct WeightScales {
+  const float* gate_up;
+  const float* down;
+};
+
 /// A tensor that is absent has a null pointer. E is the number of local experts, except where it says "all".
 struct Args {
   int tokens;     // Input rows; in the batched layout, E x batch_rows
@@ -34,14 +43,14 @@ struct Args {
   Rows output;
   Rows residual;  // Optional, added in the sum; may be the output itself
 
-  // Contiguous and 16-byte aligned.
-  const u16* gate_up;
-  const u16* down;
-  const u16* gate_up_bias;    // [E, 2I], or [E, I] without a gate
-  const u16* down_bias;       // [E, H]
-  const u16* shared_gate_up;  // [2S, H], or [S, H] without a gate
-  const u16* shared_down;     // [H, S]
-  const u16* shared_gate;     // [H]
+  // Contiguous and 16-byte aligned. Packed weights are [E, Packing::matrix_bytes].
+  const void* gate_up;
+  const void* down;
+  const u16* gate_up_bias;     // [E, 2I], or [E, I] without a gate
+  const u16* down_bias;        // [E, H]
+  const void* shared_gate_up;  // [2S, H], or [S, H] without a gate
+  const void* shared_down;     // [H, S]
+  const u16* shared_gate;      // [H]
 
   Table selection_bias;  // [all experts], floats
   Table expert_scales;   // [all experts], floats: gemma4
@@ -49,6 +58,15 @@ struct Args {
   Table hash_table;      // [vocabulary, k], integers
   int vocabulary;
   const int* expert_map;  // [all experts]: the local index, or any other value for an expert held elsewhere
+
+  WeightScales scales;
+  WeightScales shared_scales;
+  const float* input_scale;       // Static scales, one value each: the input's...
+  const float* activation_scale;  // ...and the activations'
+  // A quantised input has bytes in `input`, whose stride still counts 16-bit units. Unless its scale is static:
+  Table input_scales;      // fp32; [rows, ceil(H / 128)] for fp8_block, else [rows, 1]
+  const float* smoothing;  // [E, I]
+  const int* input_order;  // [E, H]: the input column that meets each packed column; any other value reads as zero
 
   // Sorted and batched layouts. Counts are clamped to the rows that exist; rows past them are left alone.
   const int* counts;  // [E]
@@ -77,6 +95,7 @@ struct alignas(16) RowTile {
 struct alignas(16) TileQueue {
   int tiles;
   int next_ticket;
+  int rows;
 };
 
 /// The caller's workspace, divided up.
@@ -89,6 +108,9 @@ struct Scratch {
   int* block_counts;      // [routing blocks, experts]
   u16* activations;       // [slots, I], in expert order
   u16* slot_rows;         // [slots, H], in expert order: the outputs, and before them any copy of the inputs
+  u8* activation_bytes;   // [slots, I]: the activations in 8 bits
+  float* input_scales;    // [ceil(H / 128), slots]
+  float* activation_scales;  // [ceil(I / 128), slots]
 };
 
 /// The first parameter of every kernel.

@@ -5,7 +5,7 @@
 
 namespace moejit {
 
-enum class DType : std::int32_t { bf16, fp16, fp32, int32, int64 };
+enum class DType : std::int32_t { bf16, fp16, fp32, int32, int64, e4m3, int8, uint8 };
 
 /// `native` weights have the layer's dtype.
 enum class WeightFormat : std::int32_t {
@@ -89,6 +89,14 @@ struct Spec {
   Layout layout = Layout::tokens;
 
   bool batch_invariant = false;  ///< A token's bits do not depend on the batch or on tuning
+
+  std::int32_t group_size = 128;  ///< int4 and int8: the weights of a row that share a scale; 32, 64, 128, or 0 for all
+  bool zero_points = false;       ///< int4 and int8
+  DType scale_dtype = DType::bf16;  ///< int4 and int8: the checkpoint's, bf16 or fp16
+  bool act_order = false;           ///< int4 and int8: each expert reads the input's columns in an order of its own
+  bool static_scales = false;       ///< FP8 and int8_w8a8: one given scale for each GEMM's activations
+  bool quantized_input = false;     ///< FP8 and int8_w8a8: the input arrives in 8 bits, with its scales
+  bool smoothing = false;           ///< int8_w8a8: a scale for each expert and column multiplies the activations
 
   friend bool operator==(const Spec&, const Spec&) = default;
 };

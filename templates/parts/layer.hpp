@@ -3,13 +3,12 @@
 // The shared expert runs as `shared_slices` more experts, numbered after the local ones.
 #pragma once
 
+#include "formats.hpp"
 #include "parts/basics.hpp"
 
 namespace moejit::device {
 
 using DType = Type;
-
-enum class WeightFormat { native };
 
 enum class Router {
   softmax,

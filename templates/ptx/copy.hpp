@@ -47,6 +47,14 @@ MOEJIT_DEVICE void copy_row_async(void* shared, u32 offset, const void* global, 
       : "memory");
 }
 
+/// Four bytes. Where `inside` is false it writes zero and does not read `global`. It goes through L1, so what another
+/// block wrote in this launch must first have been acquired.
+MOEJIT_DEVICE void copy_word_async(void* shared, const void* global, bool inside) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(inside ? 4 : 0)
+               : "memory");
+}
+
 MOEJIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits until no more than `Pending` of this thread's committed groups are in flight.

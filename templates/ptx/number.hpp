@@ -34,6 +34,55 @@ MOEJIT_DEVICE float widen(u16 bits) {
   }
 }
 
+// Two 16-bit floats at a time, each rounded once, with subnormals kept. sm_80 has only the fused form for bf16.
+#define MOEJIT_PAIR_OPERATION(instruction, ...) \
+  u32 result;                                   \
+  if constexpr (T == Type::bf16) {              \
+    asm(instruction ".bf16x2 " __VA_ARGS__);    \
+  } else {                                      \
+    asm(instruction ".f16x2 " __VA_ARGS__);     \
+  }                                             \
+  return result
+
+/// a x b + c
+template <Type T>
+MOEJIT_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  MOEJIT_PAIR_OPERATION("fma.rn", "%0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+}
+/// The value of `a` that is nearest to it in [-limit, limit], for each half; a NaN stays.
+template <Type T>
+MOEJIT_DEVICE u32 clamp_pairs(u32 a, u32 limit) {
+  const auto at_most = [](u32 x, u32 y) {
+    MOEJIT_PAIR_OPERATION("min.NaN", "%0, %1, %2;" : "=r"(result) : "r"(x), "r"(y));
+  };
+  MOEJIT_PAIR_OPERATION("max.NaN", "%0, %1, %2;" : "=r"(result) : "r"(at_most(a, limit)), "r"(limit ^ 0x80008000));
+}
+#undef MOEJIT_PAIR_OPERATION
+
+/// (a & mask) | b as one instruction; the compiler makes two when both are constants.
+MOEJIT_DEVICE u32 mask_or(u32 a, u32 mask, u32 b) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
+  return result;
+}
+
+/// Byte i of the result is the byte of b:a that nibble i of `selector` numbers, from 0 to 7.
+MOEJIT_DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+
+/// Rounds two floats to nearest even, saturating, as e4m3 (sm_89) or int8. A NaN stays one in e4m3 and is 0 in int8.
+template <Type T>
+MOEJIT_DEVICE u32 pack_bytes(float low, float high) {
+  if constexpr (T == Type::e4m3) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+  } else {
+    u32 pair;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+    return pair;
+  }
+}
+
 /// NaN if either is.
 MOEJIT_DEVICE float min_or_nan(float a, float b) {
   float least;

@@ -5,30 +5,60 @@
 
 namespace moejit::device::ptx {
 
-/// Shared-memory descriptors of one stage: two blocks of 64 weight rows, and the tokens, all 64 deep.
-struct StageDescriptors {
-  u64 weights[2];  // M-major when transposed, else K-major
-  u64 tokens;      // K-major
-};
+// The token count is part of the instruction, with a register list for each, so the generator writes the text: a jump
+// into a stage's instructions for each N. As one statement it compiles in half the time of a loop for each N.
+//
+// Every form's `start` fences, multiplies one stage for at least `16 * units` tokens, and commits. Tokens are K-major
+// rows of 128 bytes, with the 128-byte swizzle. A kernel defines the one form that it uses.
 
-/// `start` fences, starts sums[b] = weights[b] x tokens (+ sums[b]) for at least `16 * units` tokens, and commits.
-///
-/// The token count is part of the instruction, with a register list for each, so the generator writes the text: a jump
-/// into eight m64nNk16 instructions for each N. As one statement it compiles in half the time of a loop for each N.
-/// Its operands after the sums are the three descriptors, accumulate, units - 1, transpose, and the weights' K step.
+/// sums[b] = weights[b] x tokens (+ sums[b]) for two blocks of 64 rows of 16-bit weights in shared memory, which are
+/// M-major when transposed.
 template <Type T, int MostTokens>
-struct Wgmma;
+struct SharedWgmma;
 
-#define MOEJIT_DEFINE_WGMMA(type, most_tokens, text, ...)                                                            \
-  template <>                                                                                                        \
-  struct moejit::device::ptx::Wgmma<moejit::device::Type::type, most_tokens> {                                       \
-    template <bool Transposed>                                                                                       \
-    static MOEJIT_DEVICE void start(float* d, float* e, const StageDescriptors& stage, bool accumulate, int units) { \
-      asm volatile(text:__VA_ARGS__                                                                                  \
-                   : "l"(stage.weights[0]), "l"(stage.weights[1]), "l"(stage.tokens), "r"(int{accumulate}),          \
-                     "r"(units - 1), "n"(int{Transposed}), "n"(Transposed ? 128 : 2)                                 \
-                   : "memory");                                                                                      \
-    }                                                                                                                \
+#define MOEJIT_DEFINE_SHARED_WGMMA(type, most_tokens, text, ...)                                                 \
+  template <>                                                                                                    \
+  struct moejit::device::ptx::SharedWgmma<moejit::device::Type::type, most_tokens> {                             \
+    template <bool Transposed>                                                                                   \
+    static MOEJIT_DEVICE void start(float* d, float* e, u64 weights0, u64 weights1, u64 tokens, bool accumulate, \
+                                    int units) {                                                                 \
+      asm volatile(text:__VA_ARGS__                                                                              \
+                   : "l"(tokens), "r"(units - 1), "r"(int{accumulate}), "l"(weights0), "l"(weights1),            \
+                     "n"(int{Transposed}), "n"(Transposed ? 128 : 2)                                             \
+                   : "memory");                                                                                  \
+    }                                                                                                            \
+  };
+
+/// The same with the weights in registers: a[b][j] is block b's fragment for K from 16 j, laid out as for mma.sync,
+/// each warp with its own 16 rows. They must not change before the wait.
+template <Type T, int MostTokens>
+struct RegisterWgmma;
+
+#define MOEJIT_FRAGMENT(a) "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3])
+#define MOEJIT_FRAGMENTS(a) \
+  MOEJIT_FRAGMENT((a)[0]), MOEJIT_FRAGMENT((a)[1]), MOEJIT_FRAGMENT((a)[2]), MOEJIT_FRAGMENT((a)[3])
+#define MOEJIT_DEFINE_REGISTER_WGMMA(type, most_tokens, text, ...)                                                     \
+  template <>                                                                                                          \
+  struct moejit::device::ptx::RegisterWgmma<moejit::device::Type::type, most_tokens> {                                 \
+    static MOEJIT_DEVICE void start(float* d, float* e, const u32 (&a)[2][4][4], u64 tokens, bool accumulate,          \
+                                    int units) {                                                                       \
+      asm volatile(text:__VA_ARGS__                                                                                    \
+                   : "l"(tokens), "r"(units - 1), "r"(int{accumulate}), MOEJIT_FRAGMENTS(a[0]), MOEJIT_FRAGMENTS(a[1]) \
+                   : "memory");                                                                                        \
+    }                                                                                                                  \
+  };
+
+/// d = weights x tokens for one block of 64 K-major rows, 128 deep, both e4m3 or both int8. `d` gets the bits of fp32
+/// or int32 sums.
+template <Type T, int MostTokens>
+struct ByteWgmma;
+
+#define MOEJIT_DEFINE_BYTE_WGMMA(type, most_tokens, text, ...)                               \
+  template <>                                                                                \
+  struct moejit::device::ptx::ByteWgmma<moejit::device::Type::type, most_tokens> {           \
+    static MOEJIT_DEVICE void start(u32* d, u64 weights, u64 tokens, int units) {            \
+      asm volatile(text:__VA_ARGS__ : "l"(tokens), "r"(units - 1), "l"(weights) : "memory"); \
+    }                                                                                        \
   };
 
 template <int Pending>
@@ -38,6 +68,8 @@ MOEJIT_DEVICE void wgmma_wait() {
 
 /// Keeps the compiler from moving a use of an accumulator across the wgmma calls around this one.
 MOEJIT_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+MOEJIT_DEVICE void pin_register(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <int Registers>
 MOEJIT_DEVICE void grow_registers() {
