@@ -1,10 +1,13 @@
 #include "reference/layer.hpp"
 
 #include <map>
+#include <numeric>
+#include <optional>
 
 #include "codegen/spec.hpp"
 #include "reference/formulas.hpp"
 #include "reference/matrix.hpp"
+#include "reference/number.hpp"
 
 namespace moejit::reference {
 namespace {
@@ -12,7 +15,8 @@ namespace {
 struct Expert {
   Linear gate_up;
   Linear down;
-  bool interleaved = false;
+  std::vector<float> smoothing{};  ///< Empty without any
+  std::vector<int> input_order{};  ///< Likewise
 };
 
 /// One pass of a row through an expert.
@@ -22,30 +26,30 @@ struct Use {
   double output_scale;
 };
 
-int gate_up_rows(const Spec& spec, int width) { return codegen::is_gated(spec) ? 2 * width : width; }
-
-Expert routed_expert(const Spec& spec, const device::Args& args, std::int64_t local) {
-  const auto linear = [&](const device::u16* weights, const device::u16* bias, int outputs, int inputs) {
-    return Linear{.weights = weights + local * outputs * inputs,
-                  .bias = bias != nullptr ? bias + local * outputs : nullptr,
-                  .outputs = outputs,
-                  .inputs = inputs,
-                  .dtype = spec.dtype,
-                  .transposed = spec.transposed};
+/// Expert `index` of tensors that hold experts of one width.
+Expert expert_of(const Spec& spec, int width, std::int64_t index, const void* gate_up, const void* down,
+                 const device::WeightScales& scales) {
+  const auto linear = [&](const codegen::Matrix& shape, const void* data, const float* all_scales) {
+    return Linear{{spec, shape, static_cast<const device::u8*>(data) + index * codegen::weight_bytes(spec, shape),
+                   all_scales + index * codegen::scale_count(spec, shape)}};
   };
-  return {linear(args.gate_up, spec.gate_up_bias ? args.gate_up_bias : nullptr, gate_up_rows(spec, spec.intermediate),
-                 spec.hidden),
-          linear(args.down, spec.down_bias ? args.down_bias : nullptr, spec.hidden, spec.intermediate),
-          spec.interleaved};
+  return {linear(codegen::gate_up_matrix(spec, width), gate_up, scales.gate_up),
+          linear(codegen::down_matrix(spec, width), down, scales.down)};
 }
 
-Expert shared_expert(const Spec& spec, const device::Args& args) {
-  const int width = spec.shared_intermediate;
-  return {{.weights = args.shared_gate_up,
-           .outputs = gate_up_rows(spec, width),
-           .inputs = spec.hidden,
-           .dtype = spec.dtype},
-          {.weights = args.shared_down, .outputs = spec.hidden, .inputs = width, .dtype = spec.dtype}};
+Expert routed_expert(const Spec& spec, const device::Args& args, std::int64_t local, const Fetch& fetch) {
+  const int width = spec.intermediate;
+  Expert expert = expert_of(spec, width, local, args.gate_up, args.down, args.scales);
+  if (spec.gate_up_bias) expert.gate_up.bias = args.gate_up_bias + local * expert.gate_up.weights.shape.halves * width;
+  if (spec.down_bias) expert.down.bias = args.down_bias + local * spec.hidden;
+  if (spec.smoothing) expert.smoothing = read(args.smoothing + local * width, width, fetch);
+  if (spec.act_order) expert.input_order = read(args.input_order + local * spec.hidden, spec.hidden, fetch);
+  return expert;
+}
+
+Expert shared_expert(Spec spec, const device::Args& args) {
+  spec.interleaved = spec.transposed = false;
+  return expert_of(spec, spec.shared_intermediate, 0, args.shared_gate_up, args.shared_down, args.shared_scales);
 }
 
 /// -1 for an id that is not one of this rank's experts.
@@ -55,46 +59,102 @@ long long local_index(const Spec& spec, const device::Args& args, long long id, 
   return local >= 0 && local < codegen::local_experts(spec) ? local : -1;
 }
 
-Vector activations(const Spec& spec, const Expert& expert, const Vector& gate_up) {
-  const std::size_t width = expert.down.inputs;
-  const std::size_t up_offset = gate_up.size() - width;
-  Vector values(width);
-  for (std::size_t i = 0; i < width; ++i) {
-    values[i] = expert.interleaved ? activate(spec, gate_up[2 * i], gate_up[2 * i + 1])
-                                   : activate(spec, gate_up[i], gate_up[up_offset + i]);
+/// What becomes of one GEMM's input on its way in.
+class Narrowing {
+ public:
+  Narrowing(const Spec& spec, Activations activations, const float* static_scale, const Fetch& fetch)
+      : dtype_(spec.dtype),
+        is_integer_(spec.weights == WeightFormat::int8_w8a8),
+        quantizes_(activations == Activations::quantized && codegen::is_bytewise(spec)),
+        largest_(is_integer_ ? 127 : largest_e4m3) {
+    if (spec.static_scales) static_scale_ = read(static_scale, 1, fetch)[0];
+  }
+
+  void operator()(std::span<double> values) const {
+    if (quantizes_) {
+      for (std::size_t first = 0; first < values.size(); first += device::scale_block) {
+        quantize(values.subspan(first, std::min<std::size_t>(device::scale_block, values.size() - first)));
+      }
+    } else if (static_scale_) {
+      const double limit = double{largest_} * std::abs(*static_scale_);
+      for (double& x : values) x = std::clamp(x, -limit, limit);
+    }
+  }
+
+ private:
+  /// The scale and the quotients are fp32, as in the kernels, since they decide each code.
+  void quantize(std::span<double> block) const {
+    float peak = 0;
+    for (double& x : block) {
+      x = to_double(to_bits(x, dtype_), dtype_);
+      peak = std::max(peak, static_cast<float>(std::abs(x)));
+    }
+    const float scale = static_scale_.value_or(peak / largest_);
+    for (double& x : block) {
+      const float quotient = std::clamp(scale != 0 ? static_cast<float>(x) * (1 / scale) : 0, -largest_, largest_);
+      x = (is_integer_ ? std::nearbyint(quotient) : from_e4m3(to_e4m3(quotient))) * scale;
+    }
+  }
+
+  DType dtype_;
+  bool is_integer_;
+  bool quantizes_;
+  float largest_;
+  std::optional<float> static_scale_;
+};
+
+Vector read_quantized_input(const Spec& spec, const device::Args& args, int row, const Fetch& fetch) {
+  const auto bytes =
+      read(reinterpret_cast<const device::u8*>(args.input.data + row * args.input.stride), spec.hidden, fetch);
+  const int span = spec.weights == WeightFormat::fp8_block && !spec.static_scales ? device::scale_block : spec.hidden;
+  const Vector scales = spec.static_scales
+                            ? Vector{read(args.input_scale, 1, fetch)[0]}
+                            : read_floats(args.input_scales, row, codegen::ceil_div(spec.hidden, span), 1, fetch);
+  Vector values(spec.hidden);
+  for (int i = 0; i < spec.hidden; ++i) {
+    const bool is_integer = spec.weights == WeightFormat::int8_w8a8;
+    values[i] = (is_integer ? static_cast<std::int8_t>(bytes[i]) : from_e4m3(bytes[i])) * scales[i / span];
   }
   return values;
 }
 
-void add_expert(const Spec& spec, const Expert& expert, const std::vector<Use>& uses, const std::vector<Vector>& inputs,
-                std::vector<Vector>& outputs, const Fetch& fetch) {
-  std::vector<Vector> values;
-  for (const Use& use : uses) {
-    for (double& x : values.emplace_back(inputs[use.row])) x *= use.input_scale;
+Vector expert_input(const Expert& expert, const Vector& input, double scale) {
+  Vector values(input.size());
+  for (int i = 0; i < std::ssize(input); ++i) {
+    const int column = expert.input_order.empty() ? i : expert.input_order[i];
+    if (column >= 0 && column < std::ssize(input)) values[i] = scale * input[column];
   }
-  values = multiply(expert.gate_up, values, fetch);
-  for (Vector& gate_up : values) gate_up = activations(spec, expert, gate_up);
-  values = multiply(expert.down, values, fetch);
-  for (std::size_t u = 0; u < uses.size(); ++u) {
-    for (int i = 0; i < spec.hidden; ++i) outputs[uses[u].row][i] += uses[u].output_scale * values[u][i];
+  return values;
+}
+
+Vector activations_of(const Spec& spec, const Expert& expert, const Vector& gate_up) {
+  Vector values(expert.down.weights.shape.depth);
+  const std::size_t up_offset = gate_up.size() - values.size();
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] =
+        activate(spec, gate_up[i], gate_up[up_offset + i]) * (expert.smoothing.empty() ? 1 : expert.smoothing[i]);
   }
+  return values;
 }
 
 double shared_weight(const Spec& spec, const device::Args& args, const Vector& input, const Fetch& fetch) {
   if (!spec.shared_gate) return 1;
-  const Linear gate{.weights = args.shared_gate, .outputs = 1, .inputs = spec.hidden, .dtype = spec.dtype};
-  return sigmoid(multiply(gate, {input}, fetch)[0][0]);
+  const Vector gate = read_floats(args.shared_gate, spec.hidden, spec.dtype, fetch);
+  return sigmoid(std::transform_reduce(gate.begin(), gate.end(), input.begin(), 0.0));
 }
 
 }  // namespace
 
 std::vector<Vector> output_rows(const Spec& spec, const device::Args& args, std::span<const int> rows,
-                                const Fetch& fetch) {
+                                const Fetch& fetch, Activations activations) {
   codegen::check_buildable(spec, 1);
   const auto read_row = [&](const device::Rows& tensor, int row) {
     if (tensor.data == nullptr) return Vector(spec.hidden);
     return read_floats(tensor.data + row * tensor.stride, spec.hidden, spec.dtype, fetch);
   };
+
+  const Narrowing narrow_input(spec, activations, args.input_scale, fetch);
+  const Narrowing narrow_activations(spec, activations, args.activation_scale, fetch);
 
   std::vector<Vector> inputs(rows.size());
   std::vector<Vector> outputs(rows.size());
@@ -103,7 +163,7 @@ std::vector<Vector> output_rows(const Spec& spec, const device::Args& args, std:
   for (std::size_t i = 0; i < rows.size(); ++i) {
     const std::vector<Choice> choices = route(spec, args, rows[i], fetch);
     if (choices.empty()) continue;
-    inputs[i] = read_row(args.input, rows[i]);
+    inputs[i] = spec.quantized_input ? read_quantized_input(spec, args, rows[i], fetch) : read_row(args.input, rows[i]);
     outputs[i] = read_row(args.residual, rows[i]);
     for (const auto [id, weight] : choices) {
       const long long local = local_index(spec, args, id, fetch);
@@ -111,12 +171,25 @@ std::vector<Vector> output_rows(const Spec& spec, const device::Args& args, std:
       routed_uses[local].push_back(spec.router == Router::sigmoid_on_input ? Use{i, weight, 1} : Use{i, 1, weight});
     }
     if (spec.shared_intermediate > 0) shared_uses.push_back({i, 1, shared_weight(spec, args, inputs[i], fetch)});
+    if (!spec.quantized_input) narrow_input(inputs[i]);
   }
 
-  for (const auto& [local, uses] : routed_uses) {
-    add_expert(spec, routed_expert(spec, args, local), uses, inputs, outputs, fetch);
-  }
-  if (!shared_uses.empty()) add_expert(spec, shared_expert(spec, args), shared_uses, inputs, outputs, fetch);
+  const auto add_expert = [&](const Expert& expert, const std::vector<Use>& uses) {
+    std::vector<Vector> values;
+    values.reserve(uses.size());
+    for (const Use& use : uses) values.push_back(expert_input(expert, inputs[use.row], use.input_scale));
+    values = multiply(expert.gate_up, values, fetch);
+    for (Vector& row : values) {
+      row = activations_of(spec, expert, row);
+      narrow_activations(row);
+    }
+    values = multiply(expert.down, values, fetch);
+    for (std::size_t u = 0; u < uses.size(); ++u) {
+      for (int i = 0; i < spec.hidden; ++i) outputs[uses[u].row][i] += uses[u].output_scale * values[u][i];
+    }
+  };
+  for (const auto& [local, uses] : routed_uses) add_expert(routed_expert(spec, args, local, fetch), uses);
+  if (!shared_uses.empty()) add_expert(shared_expert(spec, args), shared_uses);
   return outputs;
 }
 

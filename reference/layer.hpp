@@ -23,8 +23,15 @@ struct Choice {
 /// and batched layouts, the row's one expert, or nothing for a row past the counts.
 [[nodiscard]] std::vector<Choice> route(const Spec& spec, const device::Args& args, int token, const Fetch& fetch);
 
+/// How the GEMMs' inputs are held. Either way a static scale clamps them.
+enum class Activations : int {
+  exact,
+  quantized,  ///< In 8 bits, as where codegen::quantizes_activations() is true. Only for FP8 and int8_w8a8
+};
+
 /// The output for these input rows, `spec.hidden` values each. A row that the layer leaves alone is empty.
 [[nodiscard]] std::vector<std::vector<double>> output_rows(const Spec& spec, const device::Args& args,
-                                                           std::span<const int> rows, const Fetch& fetch);
+                                                           std::span<const int> rows, const Fetch& fetch,
+                                                           Activations activations = Activations::exact);
 
 }  // namespace moejit::reference

@@ -33,6 +33,52 @@ void in_parallel(std::int64_t count, std::int64_t products,
   work(0, count / parts);
 }
 
+// In both of these a thread has outputs of its own, so the result does not depend on the number of threads.
+
+void dot_rows(const Weights& weights, const std::vector<Vector>& vectors, std::vector<Vector>& results,
+              const Fetch& fetch) {
+  RowDecoder decoder(weights, fetch);
+  const std::int64_t depth = weights.shape.depth;
+  const auto rows_per_fetch =
+      static_cast<int>(elements_per_fetch / depth / device::Packing::rows * device::Packing::rows);
+  for (int first = 0; first < decoder.stored_rows(); first += rows_per_fetch) {
+    const int rows = std::min(rows_per_fetch, decoder.stored_rows() - first);
+    decoder.load(first, rows, fetch);
+    in_parallel(rows, rows * depth * std::ssize(vectors), [&](std::int64_t begin, std::int64_t end) {
+      Vector values;
+      for (auto row = static_cast<int>(first + begin); row < first + end; ++row) {
+        const int place = decoder.place_of(row);
+        if (place < 0) continue;
+        decoder.decode(row, values);
+        for (std::size_t v = 0; v < vectors.size(); ++v) {
+          results[v][place] = std::transform_reduce(values.begin(), values.end(), vectors[v].begin(), 0.0);
+        }
+      }
+    });
+  }
+}
+
+/// For transposed weights, which have 16 bits. The results are in the stored order.
+void add_columns(const Weights& weights, const std::vector<Vector>& vectors, std::vector<Vector>& results,
+                 const Fetch& fetch) {
+  const std::int64_t columns = std::int64_t{weights.shape.halves} * weights.shape.columns;
+  const std::int64_t rows_per_fetch = elements_per_fetch / columns;
+  for (std::int64_t first = 0; first < weights.shape.depth; first += rows_per_fetch) {
+    const std::int64_t rows = std::min(rows_per_fetch, weights.shape.depth - first);
+    const auto piece = read(static_cast<const device::u16*>(weights.data) + first * columns, rows * columns, fetch);
+    in_parallel(columns, rows * columns * std::ssize(vectors), [&](std::int64_t begin, std::int64_t end) {
+      Vector values(end - begin);
+      for (std::int64_t row = 0; row < rows; ++row) {
+        widen(&piece[row * columns + begin], values, weights.spec.dtype);
+        for (std::size_t v = 0; v < vectors.size(); ++v) {
+          const double x = vectors[v][first + row];
+          for (std::int64_t column = begin; column < end; ++column) results[v][column] += values[column - begin] * x;
+        }
+      }
+    });
+  }
+}
+
 }  // namespace
 
 Vector read_floats(const device::u16* from, int count, DType dtype, const Fetch& fetch) {
@@ -60,45 +106,24 @@ std::vector<long long> read_integers(const device::Table& table, std::int64_t ro
 }
 
 std::vector<Vector> multiply(const Linear& linear, const std::vector<Vector>& vectors, const Fetch& fetch) {
-  std::vector<Vector> results(vectors.size(), linear.bias != nullptr
-                                                  ? read_floats(linear.bias, linear.outputs, linear.dtype, fetch)
-                                                  : Vector(linear.outputs));
-  const std::int64_t stored_rows = linear.transposed ? linear.inputs : linear.outputs;
-  const std::int64_t columns = linear.transposed ? linear.outputs : linear.inputs;
-  const std::int64_t rows_per_fetch = std::min(stored_rows, elements_per_fetch / columns);
-  std::vector<device::u16> piece(rows_per_fetch * columns);
-
-  for (std::int64_t first = 0; first < stored_rows; first += rows_per_fetch) {
-    const std::int64_t rows = std::min(rows_per_fetch, stored_rows - first);
-    fetch(piece.data(), linear.weights + first * columns, rows * columns * sizeof(device::u16));
-
-    // Either way a thread has outputs of its own, so the result does not depend on the number of threads.
-    const auto dot_rows = [&](std::int64_t begin, std::int64_t end) {
-      Vector weights(columns);
-      for (std::int64_t row = begin; row < end; ++row) {
-        widen(&piece[row * columns], weights, linear.dtype);
-        for (std::size_t v = 0; v < vectors.size(); ++v) {
-          results[v][first + row] += std::transform_reduce(weights.begin(), weights.end(), vectors[v].begin(), 0.0);
-        }
-      }
-    };
-    const auto add_to_columns = [&](std::int64_t begin, std::int64_t end) {
-      Vector weights(end - begin);
-      for (std::int64_t row = 0; row < rows; ++row) {
-        widen(&piece[row * columns + begin], weights, linear.dtype);
-        for (std::size_t v = 0; v < vectors.size(); ++v) {
-          const double x = vectors[v][first + row];
-          for (std::int64_t column = begin; column < end; ++column) results[v][column] += weights[column - begin] * x;
-        }
-      }
-    };
-    const std::int64_t products = rows * columns * std::ssize(vectors);
-    if (linear.transposed) {
-      in_parallel(columns, products, add_to_columns);
-    } else {
-      in_parallel(rows, products, dot_rows);
-    }
+  const Weights& weights = linear.weights;
+  const int outputs = weights.shape.halves * weights.shape.columns;
+  const auto in_halves = [&](const Vector& stored) {
+    if (!weights.is_interleaved()) return stored;
+    Vector values(outputs);
+    for (int i = 0; i < outputs; ++i) values[i % 2 * weights.shape.columns + i / 2] = stored[i];
+    return values;
+  };
+  std::vector<Vector> results(vectors.size(), Vector(outputs));
+  if (weights.spec.transposed) {
+    add_columns(weights, vectors, results, fetch);
+    std::ranges::transform(results, results.begin(), in_halves);
+  } else {
+    dot_rows(weights, vectors, results, fetch);
   }
+  if (linear.bias == nullptr) return results;
+  const Vector bias = in_halves(read_floats(linear.bias, outputs, weights.spec.dtype, fetch));
+  for (Vector& result : results) std::ranges::transform(result, bias, result.begin(), std::plus{});
   return results;
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "reference/layer.hpp"
+#include "reference/weights.hpp"
 
 namespace moejit::reference {
 
@@ -24,14 +24,10 @@ template <class T>
 [[nodiscard]] std::vector<long long> read_integers(const device::Table& table, std::int64_t row, int count,
                                                    const Fetch& fetch);
 
-/// y = W x + b.
+/// y = W x + b, where y has the gate's values and then up's.
 struct Linear {
-  const device::u16* weights = nullptr;  ///< [outputs, inputs], or [inputs, outputs] when transposed
-  const device::u16* bias = nullptr;     ///< Optional
-  int outputs = 0;
-  int inputs = 0;
-  DType dtype = DType::bf16;
-  bool transposed = false;
+  Weights weights;
+  const device::u16* bias = nullptr;  ///< Optional; interleaved if the spec says so
 };
 
 /// Fetches each weight once, a bounded piece at a time, whatever the number of vectors.

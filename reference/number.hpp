@@ -1,4 +1,4 @@
-// 16-bit floats on the host, and the measure by which a result is compared with the reference.
+// Narrow floats on the host, and the measure by which a result is compared with the reference.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,20 @@
 
 namespace moejit::reference {
 
-/// The largest `relative_error` that a correct kernel may have in any row.
+/// The largest relative L2 errors that a correct kernel may have.
+struct Tolerance {
+  double row;     ///< In any one row
+  double output;  ///< Over all rows together
+};
+
 inline constexpr double row_tolerance = 0.006;
+/// 16-bit activations, with weights of any format.
+inline constexpr Tolerance exact_tolerance{row_tolerance, row_tolerance};
+/// 8-bit activations, against `Activations::exact`. Nearly all of this is the quantising itself.
+inline constexpr Tolerance quantized_tolerance{0.10, 0.05};
+/// 8-bit activations, against `Activations::quantized`. What is left is the values that lie so near a rounding boundary
+/// that fp32 takes the other code; in a narrow expert one such value can be a few hundredths of a row.
+inline constexpr Tolerance same_quantizing_tolerance{0.04, 0.012};
 
 /// `dtype` is bf16 or fp16.
 [[nodiscard]] inline double to_double(std::uint16_t bits, DType dtype) {
@@ -39,6 +51,31 @@ inline constexpr double row_tolerance = 0.006;
   const int bits = std::min(((exponent - least_exponent) << fraction_bits) + significand, infinity);
   return static_cast<std::uint16_t>(bits | (std::signbit(value) ? 0x8000 : 0));
 }
+
+inline constexpr float largest_e4m3 = 448;
+
+[[nodiscard]] inline double from_e4m3(std::uint8_t code) {
+  if ((code & 0x7FU) == 0x7F) return NAN;
+  // With these bits in an fp16's places, subnormals included, only the exponent's bias differs.
+  return 256 * to_double((code & 0x80U) << 8 | (code & 0x7FU) << 7, DType::fp16);
+}
+
+/// Rounds to nearest even, and saturates.
+[[nodiscard]] inline std::uint8_t to_e4m3(double value) {
+  if (std::isnan(value)) return 0x7F;
+  const double magnitude = std::min<double>(std::abs(value), largest_e4m3);
+  const int exponent = std::max(std::ilogb(magnitude), -6);
+  const auto significand = static_cast<int>(std::nearbyint(std::ldexp(magnitude, 3 - exponent)));
+  return static_cast<std::uint8_t>((((exponent + 6) << 3) + significand) | (std::signbit(value) ? 0x80 : 0));
+}
+
+/// Reads the low four bits.
+[[nodiscard]] inline double from_e2m1(std::uint8_t code) {
+  constexpr double magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return (code & 8U) != 0 ? -magnitudes[code & 7U] : magnitudes[code & 7U];
+}
+
+[[nodiscard]] inline double from_e8m0(std::uint8_t code) { return code == 255 ? NAN : std::ldexp(1.0, code - 127); }
 
 /// |actual - expected| / |expected| in the L2 norm, for one row. It is never NaN: it is infinite if the sizes differ,
 /// a value is not finite, or only `expected` is all zeros.

@@ -89,10 +89,12 @@ Vector sparsemixer_scores(const Spec& spec, const Vector& logits, const Ids& win
   Vector scores(logits.size());
   Ids left = first_ids(spec.experts);
   for (const long long winner : winners) {
-    const double top = logits[winner];
+    // In fp32, as the model does it: a ratio of 16-bit logits can be exactly twice the jitter, which is not beyond it.
+    const auto top = static_cast<float>(logits[winner]);
     Ids near = left;
     std::erase_if(near, [&](long long id) {
-      return (top - logits[id]) / std::max(std::abs(logits[id]), top) > 2.0 * spec.jitter;
+      const auto logit = static_cast<float>(logits[id]);
+      return (top - logit) / std::max(std::abs(logit), top) > 2 * spec.jitter;
     });
     scores[winner] = softmax(logits, near)[winner];
     std::erase(left, winner);
