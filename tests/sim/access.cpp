@@ -21,7 +21,7 @@ void Grid::check(const void* address, std::size_t bytes, std::size_t alignment, 
   if (distance(thread().stack, address) < stack_bytes) return;
   if (distance(block().storage.data(), address) < block().storage.size())
     return check_shared(address, bytes, alignment);
-  if (access == Access::read && setup_.memory.find(address, bytes) == nullptr && setup_.kernel.holds(address)) return;
+  if (access == Access::read && setup_.kernel.holds(address)) return;
   check_global(address, bytes, alignment, access);
 }
 

@@ -8,17 +8,18 @@
 
 namespace moejit::sim {
 
-Copy::Copy(void* to, const void* from, std::size_t bytes) : to_(to), from_(from), bytes_(bytes) {
-  grid().check_shared(to, seen_.size(), seen_.size());
+Copy::Copy(void* to, const void* from, std::size_t bytes, std::size_t size)
+    : to_(to), from_(from), bytes_(bytes), size_(size) {
+  grid().check_shared(to, size, size);
   if (bytes > 0) {
-    grid().check_global(from, bytes, seen_.size(), Access::read);
+    grid().check_global(from, bytes, size, Access::read);
     std::memcpy(seen_.data(), from, bytes);
   }
-  std::memset(to, poison, seen_.size());
+  std::memset(to, poison, size);
 }
 
 void Copy::finish() const {
-  if (bytes_ == 0 || std::memcmp(seen_.data(), from_, bytes_) == 0) std::memcpy(to_, seen_.data(), seen_.size());
+  if (bytes_ == 0 || std::memcmp(seen_.data(), from_, bytes_) == 0) std::memcpy(to_, seen_.data(), size_);
 }
 
 }  // namespace moejit::sim
@@ -53,6 +54,8 @@ void count_down(BarrierState& state, int arrivals, int bytes) {
   grid().wake(state.sleepers);
 }
 
+i64 element_bytes(const codegen::TensorMapShape& shape) { return shape.packed ? 8 : 2; }
+
 /// Issues one row of a box, which starts at `at`.
 void copy_box_row(u32 address, const codegen::TensorMapShape& shape, const std::array<i64, 4>& at,
                   std::vector<sim::Copy>& copies) {
@@ -62,10 +65,12 @@ void copy_box_row(u32 address, const codegen::TensorMapShape& shape, const std::
     inside = inside && static_cast<u64>(at[axis]) < shape.sizes[axis];
     offset += at[axis] * static_cast<i64>(shape.stride_bytes[axis - 1]);
   }
-  for (i64 column = at[0]; column < at[0] + shape.box[0]; column += 8, address += 16) {
-    const i64 elements = inside && column >= 0 ? std::clamp(static_cast<i64>(shape.sizes[0]) - column, 0LL, 8LL) : 0;
-    copies.emplace_back(sim::swizzled(grid().block(), address),
-                        static_cast<const char*>(shape.base) + offset + 2 * column, 2 * elements);
+  const i64 size = element_bytes(shape);
+  for (i64 byte = at[0] * size; byte < (at[0] + shape.box[0]) * size; byte += 16, address += 16) {
+    const i64 bytes = inside && byte >= 0 ? std::clamp(static_cast<i64>(shape.sizes[0]) * size - byte, 0LL, 16LL) : 0;
+    copies.emplace_back(
+        shape.packed ? shared_memory() + (address - sim::shared_origin) : sim::swizzled(grid().block(), address),
+        static_cast<const char*>(shape.base) + offset + byte, bytes);
   }
 }
 
@@ -73,6 +78,9 @@ void copy_box_row(u32 address, const codegen::TensorMapShape& shape, const std::
 
 void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 /*policy*/) {
   grid().thread().copies.issue({static_cast<char*>(shared) + offset, global, inside ? 16U : 0U});
+}
+void copy_word_async(void* shared, const void* global, bool inside) {
+  grid().thread().copies.issue({shared, global, inside ? 4U : 0U, 4});
 }
 void commit_copies() { grid().thread().copies.commit(); }
 void wait_for_copy_groups(int pending) { grid().thread().copies.leave_groups(pending); }
@@ -116,15 +124,18 @@ void copy_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3
   codegen::TensorMapShape shape;
   std::memcpy(static_cast<void*>(&shape), map->opaque, sizeof(shape));
   if (shape.base == nullptr) grid().fail("it copies through a tensor map that the launch did not fill in");
-  if (shape.box[0] * sizeof(u16) != sim::swizzle_row_bytes) grid().fail("the simulator needs boxes with 128-byte rows");
-  if (c0 % 8 != 0) grid().fail(fmt::format("its box starts at column {}, which is not 16-byte aligned", c0));
-  grid().check_shared(shared, sim::swizzle_row_bytes, sim::swizzle_row_bytes);
+  const i64 row_bytes = shape.box[0] * element_bytes(shape);
+  if (!shape.packed && row_bytes != sim::swizzle_row_bytes) grid().fail("the simulator swizzles only 128-byte rows");
+  if (c0 * element_bytes(shape) % 16 != 0) {
+    grid().fail(fmt::format("its box starts at column {}, which is not 16-byte aligned", c0));
+  }
+  grid().check_shared(shared, row_bytes, 128);
 
   std::vector<sim::Copy> copies;
   const i64 rows = i64{shape.box[1]} * shape.box[2] * shape.box[3];
   for (i64 row = 0; row < rows; ++row) {
     const i64 plane = row / shape.box[1];
-    copy_box_row(shared_address(shared) + row * sim::swizzle_row_bytes, shape,
+    copy_box_row(shared_address(shared) + row * row_bytes, shape,
                  {c0, c1 + row % shape.box[1], c2 + plane % shape.box[2], c3 + plane / shape.box[2]}, copies);
   }
   sim::Block& block = grid().block();

@@ -89,12 +89,7 @@ void Grid::start_block() {
 }
 
 void Grid::run_thread() try {
-  void* entry = setup_.kernel.entry();
-  if (setup_.kernel.source().takes_tensor_maps) {
-    reinterpret_cast<void (*)(device::Params, device::TensorMaps)>(entry)(setup_.params, setup_.maps);
-  } else {
-    reinterpret_cast<void (*)(device::Params)>(entry)(setup_.params);
-  }
+  setup_.call(setup_.kernel.entry());
   if (--block().live_threads > 0) return release_block_if_all_arrived();
 
   if (block().boxes_in_flight > 0) fail("the block exits while a TMA copy is still writing its shared memory");

@@ -52,25 +52,27 @@ struct InFlight {
   }
 };
 
-/// Sixteen bytes on their way to shared memory. The destination holds poison from issue to finish, and keeps it if the
-/// source changed meanwhile: so one run shows what the earliest landing and the latest would each break.
+/// Up to sixteen bytes on their way to shared memory. The destination holds poison from issue to finish, and keeps it
+/// if the source changed meanwhile: so one run shows what the earliest landing and the latest would each break.
 class Copy {
  public:
-  /// What `bytes` leaves of the sixteen is filled with zeros.
-  Copy(void* to, const void* from, std::size_t bytes);
+  /// What `bytes` leaves of `size` is filled with zeros.
+  Copy(void* to, const void* from, std::size_t bytes, std::size_t size = 16);
   void finish() const;
 
  private:
   void* to_;
   const void* from_;
   std::size_t bytes_;
+  std::size_t size_;
   std::array<unsigned char, 16> seen_{};
 };
 
 /// One warp's quarter of a wgmma. An operand that changes between issue and finish counts as NaN.
 struct Product {
   device::ptx::WgmmaOperands operands;
-  Lanes<float*> accumulators;
+  Lanes<void*> accumulators;
+  Lanes<const u32*> fragments;  ///< Null when both operands are in shared memory
   std::vector<u16> seen;
   void finish() const;
 };
@@ -124,8 +126,7 @@ class Grid {
   struct Setup {
     Memory& memory;
     const Module& kernel;
-    const device::Params& params;
-    const device::TensorMaps& maps;
+    KernelCall call;
     int blocks;
     int launch;           ///< Counted from 1
     int finished_launch;  ///< The last launch that is sure to be over when this one starts

@@ -2,8 +2,8 @@
 #include <cstring>
 
 #include "ptx/mma.hpp"
-#include "ptx/number.hpp"
 #include "tests/sim/grid.hpp"
+#include "tests/sim/number.hpp"
 #include "tests/sim/swizzle.hpp"
 
 namespace moejit::sim {
@@ -12,34 +12,42 @@ namespace {
 using device::Type;
 
 constexpr int warp_rows = 16;
-constexpr int depth = 16;
-constexpr int widest = 256;
-constexpr u16 not_a_number = 0xFFFF;
+constexpr int fragment_depth = 16;
 
-const float* values_of(Type type) {
-  static const std::vector<float> values = [] {
-    std::vector<float> all(2 << 16);
-    for (u32 i = 0; i < all.size(); ++i) all[i] = device::ptx::widen_from(static_cast<Type>(i >> 16), i);
-    return all;
-  }();
-  return &values[static_cast<std::size_t>(type) << 16];
-}
+int depth_of(Type type) { return type == Type::e4m3 || type == Type::int8 ? 32 : 16; }
 
 /// Adds a x b to a warp's accumulator fragments. Both operands are K-major: 16 rows of `a`, then `n` of `b`.
-void multiply(Type type, const u16* operands, int n, const Lanes<float*>& accumulators) {
+void multiply(Type type, const u16* operands, int n, const Lanes<void*>& accumulators) {
   const float* values = values_of(type);
-  std::array<std::array<float, warp_rows>, depth> a;
-  for (int i = 0; i < warp_rows * depth; ++i) a[i % depth][i / depth] = values[*operands++];
+  const int depth = depth_of(type);
+  std::array<std::array<float, warp_rows>, 32> a;
+  for (int row = 0; row < warp_rows; ++row) {
+    for (int k = 0; k < depth; ++k) a[k][row] = values[*operands++];
+  }
   for (int column = 0; column < n; ++column) {
-    std::array<float, warp_rows> sums{};
+    std::array<float, warp_rows> sums{};  // Exact for int8, where they stay below 2^24
     for (int k = 0; k < depth; ++k) {
       const float b = values[*operands++];
 #pragma GCC unroll 16
       for (int row = 0; row < warp_rows; ++row) sums[row] += a[k][row] * b;
     }
     for (int row = 0; row < warp_rows; ++row) {
-      accumulators[row % 8 * 4 + column % 8 / 2][column / 8 * 4 + row / 8 * 2 + column % 2] += sums[row];
+      void* fragment = accumulators[row % 8 * 4 + column % 8 / 2];
+      const int index = column / 8 * 4 + row / 8 * 2 + column % 2;
+      if (type == Type::int8) {
+        static_cast<u32*>(fragment)[index] += std::isnan(sums[row]) ? 0x1234567 : static_cast<int>(sums[row]);
+      } else {
+        static_cast<float*>(fragment)[index] += sums[row];
+      }
     }
+  }
+}
+
+/// Puts one lane's part of `a` where `multiply` takes it.
+void place_fragment(int lane, const u32* fragment, u16* operands) {
+  for (int r = 0; r < 4; ++r) {
+    std::memcpy(&operands[(lane / 4 + r % 2 * 8) * fragment_depth + lane % 4 * 2 + r / 2 * 8], &fragment[r],
+                sizeof(u32));
   }
 }
 
@@ -59,23 +67,35 @@ struct Descriptor {
   }
 };
 
-/// What shared memory holds now for the running warp, in the form that `multiply` takes.
-std::vector<u16> read_operands(const device::ptx::WgmmaOperands& operands) {
-  const Descriptor a(operands.a);
+/// What the running warp's operands hold now, in the form that `multiply` takes.
+std::vector<u16> read_operands(const Product& product) {
+  const device::ptx::WgmmaOperands& operands = product.operands;
+  const int depth = depth_of(operands.type);
+  std::vector<u16> elements(static_cast<std::size_t>(depth) * (warp_rows + operands.n));
+  const auto read_row = [&](const Descriptor& matrix, int row, int to_row) {
+    for (int half = 0; half < 2; ++half) {
+      const u16* from = matrix.eight_elements(row, 8 * half);
+      u16* to = &elements[to_row * depth + half * depth / 2];
+      depth == fragment_depth ? std::copy_n(from, 8, to)
+                              : std::copy_n(reinterpret_cast<const device::u8*>(from), 16, to);
+    }
+  };
   const Descriptor b(operands.b);
+  for (int row = 0; row < operands.n; ++row) read_row(b, row, warp_rows + row);
+  if (product.fragments[0] != nullptr) {
+    for (int lane = 0; lane < warp_size; ++lane) place_fragment(lane, product.fragments[lane], elements.data());
+    return elements;
+  }
+  const Descriptor a(operands.a);
   const int first_row = grid().thread().index / warp_size % 4 * warp_rows;
-  std::vector<u16> elements(std::size_t{depth} * (warp_rows + operands.n));
-  for (int row = 0; row < warp_rows + operands.n; ++row) {
-    for (int column = 0; column < depth; column += 8) {
-      u16* to = &elements[row * depth + column];
-      if (row >= warp_rows) {
-        std::copy_n(b.eight_elements(row - warp_rows, column), 8, to);
-      } else if (!operands.transpose_a) {
-        std::copy_n(a.eight_elements(first_row + row, column), 8, to);
-      } else {
-        const u16* from = a.eight_elements(row, first_row + column);
-        for (int i = 0; i < 8; ++i) elements[(column + i) * depth + row] = from[i];
-      }
+  for (int row = 0; row < warp_rows; ++row) {
+    if (!operands.transpose_a) {
+      read_row(a, first_row + row, row);
+      continue;
+    }
+    for (int column = 0; column < warp_rows; column += 8) {
+      const u16* from = a.eight_elements(row, first_row + column);
+      for (int i = 0; i < 8; ++i) elements[(column + i) * depth + row] = from[i];
     }
   }
   return elements;
@@ -100,11 +120,11 @@ void move_matrices(const char* instruction, Row* shared_row, Register* registers
 }  // namespace
 
 void Product::finish() const {
-  std::vector<u16> elements = read_operands(operands);
+  std::vector<u16> elements = read_operands(*this);
   std::ranges::transform(elements, seen, elements.begin(),
                          [](u16 late, u16 early) { return late == early ? late : not_a_number; });
   if (!operands.accumulate) {
-    for (float* fragment : accumulators) std::fill_n(fragment, operands.n / 2, 0.0F);
+    for (void* fragment : accumulators) std::memset(fragment, 0, operands.n / 2 * sizeof(float));
   }
   multiply(operands.type, elements.data(), operands.n, accumulators);
 }
@@ -129,27 +149,34 @@ void store_matrices_transposed(void* shared_row, const u32 (&m)[4]) {
 void multiply_fragments(Type type, float* d, const u32* a, u32 b0, u32 b1) {
   std::pair mine(d, std::array{a[0], a[1], a[2], a[3], b0, b1});
   grid().meet("mma", mine, [type](auto lane) {
-    std::array<std::array<u32, sim::depth / 2>, sim::warp_rows + 8> pairs{};
-    sim::Lanes<float*> accumulators{};
+    std::array<u16, (sim::warp_rows + 8) * sim::fragment_depth> operands{};
+    sim::Lanes<void*> accumulators{};
     for (int i = 0; i < warp_size; ++i) {
       const auto& [fragment, registers] = lane(i);
       accumulators[i] = fragment;
-      for (int r = 0; r < 4; ++r) pairs[i / 4 + r % 2 * 8][i % 4 + r / 2 * 4] = registers[r];
-      for (int r = 0; r < 2; ++r) pairs[sim::warp_rows + i / 4][i % 4 + r * 4] = registers[4 + r];
+      sim::place_fragment(i, registers.data(), operands.data());
+      for (int r = 0; r < 2; ++r) {
+        std::memcpy(&operands[(sim::warp_rows + i / 4) * sim::fragment_depth + i % 4 * 2 + r * 8], &registers[4 + r],
+                    sizeof(u32));
+      }
     }
-    sim::multiply(type, reinterpret_cast<const u16*>(pairs.data()), 8, accumulators);
+    sim::multiply(type, operands.data(), 8, accumulators);
   });
 }
 
-void start_wgmma(float* d, const WgmmaOperands& operands) {
-  if (operands.n % 8 != 0 || operands.n > sim::widest) grid().fail(fmt::format("no wgmma has N = {}", operands.n));
-  std::pair mine(d, &operands);
+void start_wgmma(void* d, const u32* fragment, const WgmmaOperands& operands, int widest) {
+  if (operands.n <= 0 || operands.n > std::min(widest, 256)) {
+    grid().fail(fmt::format("it asks for N = {} of a wgmma for up to {} tokens", operands.n, widest));
+  }
+  std::tuple mine(d, fragment, &operands);
   grid().meet("wgmma", mine, [&](auto lane) {
-    sim::Product product{operands, {}, sim::read_operands(operands)};
+    sim::Product product{operands, {}, {}, {}};
     for (int i = 0; i < warp_size; ++i) {
-      if (*lane(i).second != operands) grid().fail("the lanes of a warp give wgmma different operands");
-      product.accumulators[i] = lane(i).first;
+      const WgmmaOperands* theirs = nullptr;
+      std::tie(product.accumulators[i], product.fragments[i], theirs) = lane(i);
+      if (*theirs != operands) grid().fail("the lanes of a warp give wgmma different operands");
     }
+    product.seen = sim::read_operands(product);
     grid().warp().products.issue(std::move(product));
   });
 }

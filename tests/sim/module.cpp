@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <execinfo.h>
+#include <link.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -62,27 +63,25 @@ std::string build(const codegen::KernelSource& source) {
   return path;
 }
 
-const char* base_of(const void* address) {
-  Dl_info info{};
-  return dladdr(address, &info) != 0 ? static_cast<const char*>(info.dli_fbase) : nullptr;
-}
-
 }  // namespace
 
 Module::Module(codegen::KernelSource source) : source_(std::move(source)), path_(build(source_)) {
   void* library = dlopen(path_.c_str(), RTLD_NOW);
   if (library != nullptr) entry_ = dlsym(library, source_.name.c_str());
   if (entry_ == nullptr) throw Failure(Fault::compile, "cannot load {}: {}", source_.name, dlerror());
+  const link_map* loaded = nullptr;
+  dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&loaded));
+  // The linker puts code and constants before the dynamic section.
+  start_ = loaded->l_addr;
+  bytes_ = reinterpret_cast<std::uintptr_t>(loaded->l_ld) - start_;
 }
-
-bool Module::holds(const void* address) const { return base_of(address) == base_of(entry_); }
 
 std::string Module::stack_trace() const {
   std::array<void*, 48> frames{};
   const int depth = backtrace(frames.data(), frames.size());
   std::string calls;
   for (const void* frame : std::span(frames.data(), depth)) {
-    if (holds(frame)) calls += fmt::format(" {:x}", static_cast<const char*>(frame) - base_of(entry_) - 1);
+    if (holds(frame)) calls += fmt::format(" {:x}", reinterpret_cast<std::uintptr_t>(frame) - start_ - 1);
   }
   return calls.empty() ? ""
                        : output_of(fmt::format("addr2line -s -e {}{} | sed 's/^/    /'", shell_word(path_), calls));

@@ -37,6 +37,7 @@ class Simulator : public testing::Test {
 
   static constexpr std::string_view frame = R"(#include "ptx/barrier.hpp"
 #include "ptx/copy.hpp"
+#include "ptx/number.hpp"
 using namespace moejit::device;
 using namespace ptx;
 extern "C" __global__ void probe(const Params params) {{
@@ -89,6 +90,18 @@ TEST_F(Simulator, CopiesLandNoSoonerThanTheirWait) {
                           out[1] = shared[0];)"}),
             "");
   EXPECT_THAT(std::vector(out, out + 2), testing::ElementsAre(-1, 7));
+}
+
+TEST_F(Simulator, RoundsNarrowFloatsOnce) {
+  // 1.5 x (1 + 2^-7) is a tie in bf16, which the least subnormal breaks.
+  EXPECT_EQ(complaint({R"(wait_for_previous_kernel();
+                          out[0] = fma_pairs<Type::bf16>(0x3FC03FC0, 0x3F813F81, 0x00008001);
+                          out[1] = fma_pairs<Type::fp16>(0x7BFF0003, 0x40003800, 0);
+                          out[2] = clamp_pairs<Type::fp16>(0x7E00FC00, 0x3C003C00);
+                          out[3] = pack_bytes<Type::e4m3>(-1e9F, 17) << 16 | pack_bytes<Type::e4m3>(0x3p-10F, 19);
+                          out[4] = pack_bytes<Type::int8>(-2.5F, 300);)"}),
+            "");
+  EXPECT_THAT(std::vector(out, out + 5), testing::ElementsAre(0x3FC23FC1, 0x7C000002, 0x7FFFBC00, 0x58FE5A02, 0x7FFE));
 }
 
 TEST_F(Simulator, RunsWarpsInEitherOrder) {

@@ -1,6 +1,4 @@
-// ptx/thread.hpp and ptx/number.hpp.
-#include "ptx/number.hpp"
-#include "reference/number.hpp"
+// ptx/thread.hpp.
 #include "tests/sim/grid.hpp"
 
 namespace moejit::device::ptx {
@@ -20,8 +18,6 @@ u32 reduce_over_warp(const char* instruction, u32 value, Combine combine) {
   });
   return value;
 }
-
-float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0F, x) : x; }
 
 }  // namespace
 
@@ -69,20 +65,5 @@ void wait_for_count(const int* global_counter, int count) {
 
 void wait_for_previous_kernel() { grid().thread().finished_launch = grid().setup().launch - 1; }
 void let_next_kernel_start() { grid().signal_dependents(); }
-
-u32 pack_as(Type type, float low, float high) {
-  const auto dtype = static_cast<DType>(type);
-  return reference::to_bits(low, dtype) | u32{reference::to_bits(high, dtype)} << 16;
-}
-float widen_from(Type type, u16 bits) {
-  return static_cast<float>(reference::to_double(bits, static_cast<DType>(type)));
-}
-
-float fast_exp2(float x) { return flushed(std::exp2(flushed(x))); }
-float fast_log2(float x) { return std::log2(flushed(x)); }
-float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
-float fast_sqrt(float x) { return std::sqrt(flushed(x)); }
-/// Rounded to the eleven bits that the instruction promises.
-float fast_tanh(float x) { return bits_float((float_bits(std::tanh(x)) + (std::isnan(x) ? 0 : 0x1000)) & ~0x1FFFU); }
 
 }  // namespace moejit::device::ptx

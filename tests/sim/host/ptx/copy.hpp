@@ -11,6 +11,7 @@ MOEJIT_SIMULATED void copy_async(void* shared, u32 offset, const void* global, b
 inline void copy_row_async(void* shared, u32 offset, const void* global, int row, u32 stride_bytes, bool inside) {
   if (row >= 0) copy_async(shared, offset, static_cast<const char*>(global) + u64{stride_bytes} * row, inside, 0);
 }
+MOEJIT_SIMULATED void copy_word_async(void* shared, const void* global, bool inside);
 MOEJIT_SIMULATED void commit_copies();
 
 MOEJIT_SIMULATED void wait_for_copy_groups(int pending);

@@ -22,6 +22,27 @@ float widen(u16 bits) {
   return widen_from(T, bits);
 }
 
+MOEJIT_SIMULATED u32 fma_pairs_of(Type type, u32 a, u32 b, u32 c);
+template <Type T>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  return fma_pairs_of(T, a, b, c);
+}
+
+MOEJIT_SIMULATED u32 clamp_pairs_of(Type type, u32 a, u32 limit);
+template <Type T>
+u32 clamp_pairs(u32 a, u32 limit) {
+  return clamp_pairs_of(T, a, limit);
+}
+
+inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+MOEJIT_SIMULATED u32 permute_bytes(u32 a, u32 b, u32 selector);
+
+MOEJIT_SIMULATED u32 pack_bytes_as(Type type, float low, float high);
+template <Type T>
+u32 pack_bytes(float low, float high) {
+  return pack_bytes_as(T, low, high);
+}
+
 inline float min_or_nan(float a, float b) { return __builtin_isnan(a) || a < b ? a : b; }
 
 MOEJIT_SIMULATED float fast_exp2(float x);

@@ -3,7 +3,9 @@
 
 #include "ptx/thread.hpp"
 
-#define MOEJIT_DEFINE_WGMMA(...)
+#define MOEJIT_DEFINE_SHARED_WGMMA(...)
+#define MOEJIT_DEFINE_REGISTER_WGMMA(...)
+#define MOEJIT_DEFINE_BYTE_WGMMA(...)
 
 namespace moejit::device::ptx {
 
@@ -17,25 +19,44 @@ struct WgmmaOperands {
 
   friend bool operator==(const WgmmaOperands&, const WgmmaOperands&) = default;
 };
-MOEJIT_SIMULATED void start_wgmma(float* d, const WgmmaOperands& operands);
+/// One instruction, 32 bytes deep. A `fragment` that is not null takes the place of the descriptor `a`.
+MOEJIT_SIMULATED void start_wgmma(void* d, const u32* fragment, const WgmmaOperands& operands, int widest);
 
 MOEJIT_SIMULATED void wgmma_commit();
 
-struct StageDescriptors {
-  u64 weights[2];
-  u64 tokens;
+template <Type T, int MostTokens>
+struct SharedWgmma {
+  template <bool Transposed>
+  static void start(float* d, float* e, u64 weights0, u64 weights1, u64 tokens, bool accumulate, int units) {
+    for (u64 k = 0; k < 4; ++k) {
+      for (int block = 0; block < 2; ++block) {
+        const u64 weights = (block == 0 ? weights0 : weights1) + k * (Transposed ? 128 : 2);
+        start_wgmma(block == 0 ? d : e, nullptr,
+                    {T, 16 * units, Transposed, accumulate || k > 0, weights, tokens + 2 * k}, MostTokens);
+      }
+    }
+    wgmma_commit();
+  }
 };
 
 template <Type T, int MostTokens>
-struct Wgmma {
-  template <bool Transposed>
-  static void start(float* d, float* e, const StageDescriptors& stage, bool accumulate, int units) {
+struct RegisterWgmma {
+  static void start(float* d, float* e, const u32 (&a)[2][4][4], u64 tokens, bool accumulate, int units) {
     for (u64 k = 0; k < 4; ++k) {
       for (int block = 0; block < 2; ++block) {
-        start_wgmma(block == 0 ? d : e, {T, 16 * units, Transposed, accumulate || k > 0,
-                                         stage.weights[block] + k * (Transposed ? 128 : 2), stage.tokens + 2 * k});
+        start_wgmma(block == 0 ? d : e, a[block][k], {T, 16 * units, false, accumulate || k > 0, 0, tokens + 2 * k},
+                    MostTokens);
       }
     }
+    wgmma_commit();
+  }
+};
+
+template <Type T, int MostTokens>
+struct ByteWgmma {
+  static void start(u32* d, u64 weights, u64 tokens, int units) {
+    for (u64 k = 0; k < 4; ++k)
+      start_wgmma(d, nullptr, {T, 16 * units, false, k > 0, weights + 2 * k, tokens + 2 * k}, MostTokens);
     wgmma_commit();
   }
 };
@@ -47,6 +68,7 @@ void wgmma_wait() {
 }
 
 inline void pin_register(float& /*value*/) {}
+inline void pin_register(u32& /*value*/) {}
 template <int Registers>
 void grow_registers() {}
 template <int Registers>
