@@ -16,6 +16,8 @@ class Chooser {
   Chooser(const Spec& spec, const Target& target, int tokens, std::size_t wanted)
       : spec_(spec), target_(target), tokens_(tokens), wanted_(wanted) {
     if (tokens <= 8) offer_few();
+    // Quantised weights stream faster through many small mma.sync blocks, and 8-bit ones then keep 16-bit activations.
+    if (spec.weights != WeightFormat::native && busy_rows() <= 32) offer_stream();
     offer_wgmma();
     offer_stream();
   }
@@ -40,13 +42,16 @@ class Chooser {
 
   void offer_few() {
     const int tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens_)));
-    // Transposed weights are contiguous across a tile's rows, so it needs more of them for whole DRAM bursts.
-    const std::vector<Tile> ups =
-        spec_.transposed ? std::vector<Tile>{{64, 32, 2, 8}, {64, 64, 2, 4}, {32, 64, 2, 8}}
-                         : std::vector<Tile>{{16, 128, 2, 8}, {16, 128, 1, 16}, {16, 256, 1, 4}, {32, 128, 2, 4}};
-    const std::vector<Tile> downs =
-        spec_.transposed ? std::vector<Tile>{{32, 64, 3, 8}, {64, 32, 3, 8}, {32, 64, 2, 8}}
-                         : std::vector<Tile>{{16, 128, 3, 8}, {16, 128, 2, 16}, {16, 128, 2, 8}, {16, 64, 2, 16}};
+    std::vector<Tile> ups{{16, 128, 2, 8}, {16, 128, 1, 16}, {16, 256, 1, 4}, {32, 128, 2, 4}};
+    std::vector<Tile> downs{{16, 128, 3, 8}, {16, 128, 2, 16}, {16, 128, 2, 8}, {16, 64, 2, 16}};
+    if (spec_.transposed) {
+      // These are contiguous across a tile's rows, so it needs more of them for whole DRAM bursts.
+      ups = {{64, 32, 2, 8}, {64, 64, 2, 4}, {32, 64, 2, 8}};
+      downs = {{32, 64, 3, 8}, {64, 32, 3, 8}, {32, 64, 2, 8}};
+    } else if (spec_.weights != WeightFormat::native) {
+      ups = {{32, 128, 2, 8}, {32, 256, 1, 8}, {32, 256, 2, 4}, {16, 256, 1, 8}, {64, 128, 2, 8}, {32, 128, 1, 16}};
+      downs = {{16, 128, 3, 16}, {16, 256, 2, 8}, {16, 256, 2, 16}, {16, 128, 2, 8}, {32, 128, 2, 8}};
+    }
     for (const Tile& up : ups) {
       for (const Tile& down : downs) offer({Family::few, tokens, up, down});
     }
@@ -54,18 +59,33 @@ class Chooser {
 
   void offer_wgmma() {
     const auto offer_tile = [&](int tokens, int rows, int stages, bool copies = false) {
-      const Tile tile{rows, 64, stages, rows / 32};
+      const Tile tile{rows, is_bytewise(spec_) ? 128 : 64, stages, rows / 32};
       offer({Family::wgmma, tokens, tile, tile, copies});
     };
-    // While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
-    if (busy_rows() <= 32) offer_tile(32, 128, 6);
-    if (busy_rows() <= 96) offer_tile(96, 128, 7);
     // A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
-    offer_tile(176, 256, 4, spec_.intermediate >= 2048 && mean_rows() > 256);
-    offer_tile(176, 256, 4, false);
-    offer_tile(176, 256, 4, true);
-    if (mean_rows() <= 256) offer_tile(176, 128, 5);
-    if (mean_rows() <= 96) offer_tile(96, 256, 4);
+    const bool copy_pays = spec_.intermediate >= 2048 && mean_rows() > 256;
+    // While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
+    if (is_bytewise(spec_)) {
+      if (busy_rows() <= 32) offer_tile(32, 256, 5);
+      if (busy_rows() <= 64) offer_tile(64, 256, 5);
+      offer_tile(128, 256, 4);
+    } else if (is_packed(spec_)) {
+      if (busy_rows() <= 32) offer_tile(32, 128, 10);
+      if (busy_rows() <= 64) offer_tile(64, 128, 8);
+      if (busy_rows() <= 96) offer_tile(96, 256, 7);
+      if (copy_pays) offer_tile(160, 256, 5, true);
+      offer_tile(144, 256, 6);
+      offer_tile(144, 256, 5);
+      offer_tile(160, 256, 5, true);
+    } else {
+      if (busy_rows() <= 32) offer_tile(32, 128, 6);
+      if (busy_rows() <= 96) offer_tile(96, 128, 7);
+      offer_tile(176, 256, 4, copy_pays);
+      offer_tile(176, 256, 4, false);
+      offer_tile(176, 256, 4, true);
+      if (mean_rows() <= 256) offer_tile(176, 128, 5);
+      if (mean_rows() <= 96) offer_tile(96, 256, 4);
+    }
   }
 
   void offer_stream() {
@@ -80,6 +100,11 @@ class Chooser {
       offer_tile(96, {128, 64, 3, 8});
     }
     const int tokens = rows <= 16 ? 16 : rows <= 32 ? 32 : 64;
+    if (spec_.weights != WeightFormat::native) {
+      offer_tile(tokens, {128, 128, 3, 4});
+      offer_tile(tokens, {128, 256, 3, 4});
+      offer_tile(tokens, {64, 128, 4, 2});
+    }
     if (tokens < 64 && mean_rows() < 12) offer_tile(tokens, {64, 128, 3, 2});
     if (tokens < 64) offer_tile(tokens, {128, 128, 3, 4});
     offer_tile(tokens, {128, 64, 4, 4});

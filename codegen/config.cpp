@@ -20,6 +20,8 @@ bool is_multiple_in(int value, int unit, int most) { return value >= unit && val
 
 Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
   if (spec.layout != Layout::tokens) return "the few-token kernels need the tokens layout";
+  if (copies_input(spec, config)) return "the few-token kernels read the input as it is";
+  if (is_packed(spec) && is_gated(spec) && config.up.rows < 32) return "packed gate and up rows come 16 at a time";
   if (spec.router == Router::sigmoid_on_input && spec.top_k > 1) {
     return "the few-token kernels merge a token's repeated experts, which weights on the input forbid";
   }
@@ -36,7 +38,7 @@ Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
   return {};
 }
 
-Reason why_not_stream(const Config& config) {
+Reason why_not_stream(const Spec& spec, const Config& config) {
   if (!is_multiple_in(config.tokens, 16 * token_warps(config), 128)) return "tokens must be 16, 32, 48, 64, 96 or 128";
   for (const Tile& tile : {config.up, config.down}) {
     if (!is_power_of_two_in(tile.rows, 32, 256) || !is_power_of_two_in(tile.depth, 32, 256) ||
@@ -47,20 +49,27 @@ Reason why_not_stream(const Config& config) {
     if (tile.warps < token_warps(config) || (rows != 32 * tile.warps && rows != 64 * tile.warps)) {
       return "each warp must have 32 or 64 rows";
     }
+    if (spec.weights != WeightFormat::native && tile.rows * config.tokens > 64 * 32 * tile.warps) {
+      return "decoding leaves a thread registers for at most 64 sums";
+    }
     if (config.tokens * tile.depth / 8 > 16 * 32 * tile.warps) return "a thread can gather at most 16 rows";
   }
   return {};
 }
 
-Reason why_not_wgmma(const Target& target, const Config& config) {
+Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& config) {
   const Tile& tile = config.up;
   if (!target.has_wgmma()) return fmt::format("{} has no wgmma", target.arch());
   if (config.down != tile) return "one kernel runs both GEMMs, so their tiles must be equal";
-  if (!is_multiple_in(config.tokens, 16, 176)) return "tokens must be a multiple of 16 up to 176";
-  if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.depth != 64 || tile.stages < 2 ||
-      tile.stages > 16) {
-    return "rows must be 128 or 256, with a warp for each 32, a depth of 64 and 2-16 stages";
+  // Registers bound it: beside the sums, 8-bit weights need a block's product and packed ones their fragments.
+  const int most_tokens = is_bytewise(spec) ? 128 : !is_packed(spec) ? 176 : copies_input(spec, config) ? 160 : 144;
+  if (!is_multiple_in(config.tokens, 16, most_tokens))
+    return fmt::format("tokens must be a multiple of 16 up to {}", most_tokens);
+  if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.stages < 2 || tile.stages > 16) {
+    return "rows must be 128 or 256, with a warp for each 32 and 2-16 stages";
   }
+  if (tile.depth != (is_bytewise(spec) ? 128 : 64)) return "the depth must be 128 bytes of tokens";
+  if (is_bytewise(spec) && is_gated(spec) && tile.rows < 256) return "a tile must make all 128 columns of a scale";
   return {};
 }
 
@@ -96,15 +105,23 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
   if (spec.batch_invariant && config.family != invariant_family) {
     return fmt::format("batch_invariant allows only the {} kernels", name_of(invariant_family));
   }
-  if (config.copies_input && (config.family != Family::wgmma || spec.layout != Layout::tokens)) {
-    return "only the wgmma kernel in the tokens layout has a use for a copy of the input";
+  if (spec.batch_invariant && spec.weights == WeightFormat::fp8_block &&
+      std::min(config.up.depth, config.down.depth) < 128) {
+    return "batch_invariant needs each scale's 128 of K in one stage";
+  }
+  if (config.copies_input && (config.family != Family::wgmma || spec.layout != Layout::tokens ||
+                              copies_input(spec, {config.family, 0, {}, {}}))) {
+    return "copying the input is a choice only where the wgmma kernel would otherwise gather it";
+  }
+  if (spec.weights != WeightFormat::native && std::min(config.up.depth, config.down.depth) < 64) {
+    return "quantised weights need a depth of at least 64";
   }
   if (Reason reason = config.family == Family::few      ? why_not_few(spec, config, tokens)
-                      : config.family == Family::stream ? why_not_stream(config)
-                                                        : why_not_wgmma(target, config)) {
+                      : config.family == Family::stream ? why_not_stream(spec, config)
+                                                        : why_not_wgmma(spec, target, config)) {
     return reason;
   }
-  for (const Step step : steps_of(spec, config.family, tokens)) {
+  for (const Step step : steps_of(spec, config, tokens)) {
     if (const int bytes = shape_of(step, spec, target, config).shared_bytes; bytes > target.shared_bytes()) {
       return fmt::format("it needs {} bytes of shared memory, and {} has {}", bytes, target.arch(),
                          target.shared_bytes());

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
+#include "codegen/shape.hpp"
 #include "codegen/spec.hpp"
+#include "codegen/tensor_maps.hpp"
 
 namespace moejit::codegen {
 namespace {
 
 using std::int64_t;
-using std::uint64_t;
 
 int64_t slot_count(const Spec& spec, int tokens) { return int64_t{tokens} * slots_per_token(spec); }
 
@@ -43,69 +44,19 @@ std::uintptr_t divide_workspace(const Spec& spec, int tokens, std::uintptr_t add
   take(scratch.activations, slots * spec.intermediate);
   if (spec.layout == Layout::tokens) {
     take(scratch.rows, slots);
+    take(scratch.slot_experts, slots);
     take(scratch.slot_places, slots);
     take(scratch.slot_ranks, slots);
     take(scratch.block_counts, int64_t{routing_blocks(tokens)} * expert_count(spec));
+  }
+  if (spec.layout == Layout::tokens || spec.act_order || is_bytewise(spec))
     take(scratch.slot_rows, slots * spec.hidden);
+  if (is_bytewise(spec)) {
+    take(scratch.activation_bytes, slots * spec.intermediate);
+    take(scratch.input_scales, slots * ceil_div(spec.hidden, device::scale_block));
+    take(scratch.activation_scales, slots * ceil_div(spec.intermediate, device::scale_block));
   }
   return address;
-}
-
-struct WeightMatrix {
-  const void* base;
-  int columns;
-  int depth;
-  int halves;
-  int experts;
-  bool transposed = false;
-  bool interleaved = false;
-};
-
-/// The dimensions are the contiguous one, the other one of K and columns, gate or up, and the expert.
-TensorMapShape map_of(const WeightMatrix& matrix) {
-  const uint64_t columns = matrix.columns;
-  const uint64_t depth = matrix.depth;
-  const uint64_t halves = matrix.halves;
-  const uint64_t experts = matrix.experts;
-  const uint64_t expert_bytes = 2 * halves * columns * depth;
-  TensorMapShape map{matrix.base, {depth, columns, halves, experts}, {}, {64, 64, 1, 1}};
-  if (matrix.transposed) {
-    map.sizes = {columns, depth, halves, experts};
-    if (matrix.interleaved) map.sizes = {halves * columns, depth, 1, experts};
-    map.stride_bytes = {2 * halves * columns, 2 * columns, expert_bytes};
-  } else if (matrix.interleaved) {
-    map.stride_bytes = {2 * halves * depth, 2 * depth, expert_bytes};
-  } else {
-    map.stride_bytes = {2 * depth, 2 * columns * depth, expert_bytes};
-  }
-  return map;
-}
-
-TensorMapShape map_of(device::Rows rows, uint64_t width, uint64_t count) {
-  const auto stride = static_cast<uint64_t>(2 * rows.stride);
-  return {rows.data, {width, count, 1, 1}, {stride, stride, stride}, {64, 16, 1, 1}, false, true};
-}
-
-std::array<TensorMapShape, device::TensorMaps::count> maps_of(const Program& program, const device::Params& params) {
-  const Spec& spec = program.spec;
-  const device::Args& args = params.args;
-  const int halves = is_gated(spec) ? 2 : 1;
-  const int experts = local_experts(spec);
-  const bool shared = spec.shared_intermediate > 0;
-  const device::Rows input =
-      spec.layout == Layout::tokens ? device::Rows{params.scratch.slot_rows, spec.hidden} : args.input;
-  const int64_t slots = slot_count(spec, args.tokens);
-  std::array maps{
-      map_of({args.gate_up, spec.intermediate, spec.hidden, halves, experts, spec.transposed, spec.interleaved}),
-      map_of({args.down, spec.hidden, spec.intermediate, 1, experts, spec.transposed}),
-      map_of({shared ? args.shared_gate_up : nullptr, spec.shared_intermediate, spec.hidden, halves, 1}),
-      map_of({shared ? args.shared_down : nullptr, spec.hidden, spec.shared_intermediate, 1, 1}),
-      map_of(input, spec.hidden, slots),
-      map_of({params.scratch.activations, spec.intermediate}, spec.intermediate, slots)};
-  // Pairs of lines suit DRAM better, but once the activations crowd L2 the second line is evicted before its use.
-  for (int map = 0; map < device::TensorMaps::sorted_input; ++map)
-    maps.at(map).fetches_line_pairs = program.config.tokens <= 96;
-  return maps;
 }
 
 int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens, int multiprocessors) {
@@ -119,9 +70,13 @@ int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens
     case Step::route:
     case Step::sort: return routing_blocks(tokens);
     case Step::route_and_sort: return 1;
+    case Step::copy_input:
+      if (spec.layout != Layout::tokens) return row_tiles * copy_blocks_per_tile;
+      return ceil_div<int64_t>(int64_t{tokens} * ceil_div(spec.hidden, copy_run_columns), kernel.threads / 32);
     case Step::stream_up: return row_tiles * up;
     case Step::stream_down: return row_tiles * down;
-    case Step::wgmma: return std::min<int64_t>(row_tiles * (up + down), multiprocessors);
+    case Step::wgmma:
+      return std::min<int64_t>(row_tiles * (up + down), int64_t{multiprocessors} * kernel.resident_blocks);
     case Step::sum: break;
   }
   return ceil_div<int64_t>(int64_t{tokens} * spec.hidden / 8, kernel.threads);
@@ -140,7 +95,7 @@ Schedule schedule(const Program& program, const device::Args& args, void* worksp
   if (args.tokens == 0) return result;
   result.params.args = args;
   divide_workspace(program.spec, args.tokens, reinterpret_cast<std::uintptr_t>(workspace), result.params.scratch);
-  if (program.config.family == Family::wgmma) result.maps = maps_of(program, result.params);
+  if (program.config.family == Family::wgmma) result.maps = tensor_maps(program, result.params);
   for (const KernelSource& kernel : program.kernels) {
     const auto blocks = static_cast<unsigned>(blocks_of(kernel, program, args.tokens, multiprocessors));
     result.launches[result.launch_count] = {result.launch_count, blocks};

@@ -11,9 +11,21 @@ namespace {
 constexpr int staging_bytes = 1024;
 constexpr int sorted_row_bytes = 8;
 
-int stage_bytes(const Tile& tile, int tokens) { return (tile.rows + tokens) * tile.depth * 2; }
+int aligned(int bytes, int unit = 16) { return ceil_div(bytes, unit) * unit; }
 
-int aligned(int bytes) { return ceil_div(bytes, 16) * 16; }
+int tile_bytes(const Spec& spec, const Tile& tile) {
+  return static_cast<int>(weight_bytes(spec, {1, tile.rows, tile.depth}));
+}
+
+/// Of the mma.sync kernels. `row_scales` says whether a stage holds the scales that cover whole rows.
+int stage_bytes(const Spec& spec, const Tile& tile, int tokens, bool row_scales) {
+  int scales = row_scales && scale_count(spec, {1, 1, 1}) > 0 ? 1 : 0;
+  if (spec.weights == WeightFormat::fp8_block) scales = ceil_div(tile.depth, device::scale_block);
+  return tile_bytes(spec, tile) + 4 * scales * tile.rows + 2 * tokens * tile.depth;
+}
+
+/// Registers that a thread needs beyond its sums, for addresses and fragments.
+int working_registers(const Spec& spec) { return spec.weights == WeightFormat::native ? 96 : 112; }
 
 int resident_blocks(const Target& target, int threads, int shared_bytes, int registers) {
   constexpr int reserved_bytes = 1024;
@@ -36,8 +48,8 @@ Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& c
   const int experts = up ? 1 : slots;
   const int pieces = experts * ceil_div(up ? spec.hidden : spec.intermediate, tile.depth);
   tile.stages = std::min(tile.stages, ceil_div(pieces, tile.warps));
-  const int warp_bytes =
-      std::max(tile.stages * stage_bytes(tile, config.tokens), std::max(config.tokens, 8) * (tile.rows + 4) * 4);
+  const int warp_bytes = std::max(tile.stages * stage_bytes(spec, tile, config.tokens, true),
+                                  std::max(config.tokens, 8) * (tile.rows + 4) * 4);
   Shape shape = gemm_shape(tile, config.tokens, 32 * tile.warps,
                            tile.warps * warp_bytes + experts * (config.tokens * sorted_row_bytes + 4) + 8 * slots + 4);
   // A block of the other kernel has to fit beside these.
@@ -50,21 +62,32 @@ Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& c
 Shape stream_shape(bool up, const Spec& spec, const Target& target, const Config& config) {
   Tile tile = up ? config.up : config.down;
   tile.stages = std::min(tile.stages, ceil_div(up ? spec.hidden : spec.intermediate, tile.depth));
-  const int ring_bytes = std::max(tile.stages * stage_bytes(tile, config.tokens), tile.warps * staging_bytes);
+  const int ring_bytes =
+      std::max(tile.stages * stage_bytes(spec, tile, config.tokens, false), tile.warps * staging_bytes);
   Shape shape = gemm_shape(tile, config.tokens, 32 * tile.warps, ring_bytes + config.tokens * sorted_row_bytes);
-  const int sums = tile.rows * config.tokens / shape.threads;
-  shape.resident_blocks = resident_blocks(target, shape.threads, shape.shared_bytes, sums + 96);
+  const int sums = (spec.weights == WeightFormat::fp8_block ? 2 : 1) * tile.rows * config.tokens / shape.threads;
+  shape.resident_blocks = resident_blocks(target, shape.threads, shape.shared_bytes, sums + working_registers(spec));
   shape.constants.emplace_back("token_warps", token_warps(config));
+  shape.constants.emplace_back("copies_input", up && copies_input(spec, config));
   return shape;
 }
 
-Shape wgmma_shape(const Target& target, const Config& config) {
+Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) {
   const Tile& tile = config.up;
-  const int fixed_bytes = tile.stages * (stage_bytes(tile, config.tokens) + 16) + tile.warps * staging_bytes + 32;
+  const int scale_bytes = is_bytewise(spec) ? 4 * (config.tokens + tile.rows / 64) : 0;
+  const int ring_bytes = tile.stages * aligned(tile_bytes(spec, tile) + 128 * config.tokens + scale_bytes, 1024);
+  const int fixed_bytes = ring_bytes + tile.warps * staging_bytes + 16 * tile.stages + 32;
   const int job_bytes = 48 + config.tokens * sorted_row_bytes;
   const int jobs = std::clamp((target.shared_bytes() - fixed_bytes) / job_bytes, 2, 4);
   Shape shape = gemm_shape(tile, config.tokens, 128 + 32 * tile.warps, fixed_bytes + jobs * job_bytes);
-  shape.constants.insert(shape.constants.end(), {{"jobs", jobs}, {"copies_input", config.copies_input}});
+  // The swizzle aligns the stages, and so the whole struct, to 1 KB.
+  if (spec.weights != WeightFormat::native) shape.shared_bytes = aligned(shape.shared_bytes, 1024);
+  // A lone warpgroup leaves the tensor cores idle while it decodes, so a second block fills the gaps.
+  if (is_packed(spec) && tile.warps == 4) {
+    shape.resident_blocks = resident_blocks(target, shape.threads, shape.shared_bytes, config.tokens + 64);
+    shape.resident_blocks = std::min(shape.resident_blocks, 2);
+  }
+  shape.constants.insert(shape.constants.end(), {{"jobs", jobs}, {"copies_input", copies_input(spec, config)}});
   return shape;
 }
 
@@ -75,18 +98,23 @@ Shape sort_shape(Step step, const Spec& spec, const Config& config) {
                                             : 256,
               .shared_bytes = 16 * (local_experts(spec) + shared_slices(spec)),
               .constants = {}};
-  if (step != Step::route) shape.constants = {{"tile_rows", config.tokens}, {"copies_input", config.copies_input}};
+  if (step != Step::route) shape.constants = {{"tile_rows", config.tokens}};
   return shape;
 }
 
 }  // namespace
 
-std::vector<Step> steps_of(const Spec& spec, Family family, int tokens) {
-  if (family == Family::few) return {Step::few_up, Step::few_down};
+bool copies_input(const Spec& spec, const Config& config) {
+  return config.copies_input || spec.act_order || spec.quantized_input || quantizes_activations(spec, config);
+}
+
+std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens) {
+  if (config.family == Family::few) return {Step::few_up, Step::few_down};
   const bool routes = spec.layout == Layout::tokens;
   std::vector<Step> steps{Step::route_and_sort};
   if (routes && tokens > one_block_tokens) steps = {Step::route, Step::sort};
-  if (family == Family::wgmma) {
+  if (copies_input(spec, config)) steps.push_back(Step::copy_input);
+  if (config.family == Family::wgmma) {
     steps.push_back(Step::wgmma);
   } else {
     steps.insert(steps.end(), {Step::stream_up, Step::stream_down});
@@ -101,7 +129,13 @@ Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& 
     case Step::few_down: return few_shape(step == Step::few_up, spec, target, config);
     case Step::stream_up:
     case Step::stream_down: return stream_shape(step == Step::stream_up, spec, target, config);
-    case Step::wgmma: return wgmma_shape(target, config);
+    case Step::wgmma: return wgmma_shape(spec, target, config);
+    case Step::copy_input:
+      return {.threads = 128,
+              .resident_blocks = 6,
+              .constants = {{"run_columns", copy_run_columns},
+                            {"blocks_per_tile", copy_blocks_per_tile},
+                            {"quantizes", quantizes_activations(spec, config)}}};
     case Step::sum: return {.threads = 128, .resident_blocks = 6, .constants = {}};
     default: return sort_shape(step, spec, config);
   }

@@ -12,6 +12,10 @@ namespace moejit::codegen {
 /// Up to here one block routes and sorts in one launch.
 inline constexpr int one_block_tokens = 32;
 
+/// One warp of `copy_input` takes this many columns, and so many of its blocks share a row tile.
+inline constexpr int copy_run_columns = 1024;
+inline constexpr int copy_blocks_per_tile = 16;
+
 struct Shape {
   int threads = 0;
   int shared_bytes = 0;
@@ -19,8 +23,11 @@ struct Shape {
   std::vector<std::pair<std::string_view, int>> constants;
 };
 
+/// By choice, or because the input is not in the form that the up GEMM reads.
+[[nodiscard]] bool copies_input(const Spec& spec, const Config& config);
+
 /// In launch order.
-[[nodiscard]] std::vector<Step> steps_of(const Spec& spec, Family family, int tokens);
+[[nodiscard]] std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens);
 
 [[nodiscard]] Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& config);
 

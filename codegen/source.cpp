@@ -89,13 +89,14 @@ moejit_{function}(const __grid_constant__ Params params{maps_parameter}) {{
 }}
 )",
               fmt::arg("sm90", program.target.has_dependent_launch()), fmt::arg("header", entry.header),
-              fmt::arg("wrappers", maps ? wgmma_definition(program.spec.dtype, program.config.tokens) : ""),
+              fmt::arg("wrappers", maps ? wgmma_definition(program.spec, program.config.tokens) : ""),
               fmt::arg("layer", layer), fmt::arg("shape", shape_struct(shape)), fmt::arg("threads", shape.threads),
               fmt::arg("blocks", shape.resident_blocks), fmt::arg("function", entry.function),
               fmt::arg("maps_parameter", maps ? ", const __grid_constant__ TensorMaps maps" : ""),
               fmt::arg("maps_argument", maps ? ", maps" : "")),
           .threads = shape.threads,
           .shared_bytes = shape.shared_bytes,
+          .resident_blocks = shape.resident_blocks,
           .takes_tensor_maps = maps};
 }
 
@@ -118,8 +119,7 @@ Program generate(const Spec& spec, const Target& target, const Config& config, i
   }
   Program program{spec, target, config, {}};
   const std::string layer = layer_struct(spec);
-  for (const Step step : steps_of(spec, config.family, tokens))
-    program.kernels.push_back(kernel_source(step, program, layer));
+  for (const Step step : steps_of(spec, config, tokens)) program.kernels.push_back(kernel_source(step, program, layer));
   return program;
 }
 

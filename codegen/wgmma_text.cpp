@@ -3,13 +3,14 @@
 #include <vector>
 
 #include "codegen/names.hpp"
+#include "codegen/spec.hpp"
 
 namespace moejit::codegen {
 namespace {
 
 /// Every width costs compile time. Narrow tiles wait for memory, so they lose little to coarser steps.
 bool has_own_instructions(int tokens, int most_tokens) {
-  const int step = tokens > 128 ? 16 : 32;
+  const int step = tokens > 128 || most_tokens <= 64 ? 16 : 32;
   return tokens == most_tokens || (tokens % step == 0 && 3 * tokens >= most_tokens);
 }
 
@@ -19,38 +20,86 @@ std::string numbered(fmt::format_string<int&> pattern, int first, int count) {
   return text;
 }
 
-}  // namespace
+class WgmmaWriter {
+ public:
+  WgmmaWriter(const Spec& spec, int most_tokens)
+      : bytes_(is_bytewise(spec)),
+        packed_(is_packed(spec)),
+        type_(!bytes_                                   ? spec.dtype
+              : spec.weights == WeightFormat::int8_w8a8 ? DType::int8
+                                                        : DType::e4m3),
+        most_tokens_(most_tokens),
+        input_(blocks() * most_tokens / 2) {}
 
-std::string wgmma_definition(DType dtype, int most_tokens) {
-  const int block_sums = most_tokens / 2;
-  const int input = most_tokens;  // The number of the first operand after the sums
-  std::vector<std::string> targets;
-  std::vector<std::string> lines;
-  for (int tokens = 16; tokens <= most_tokens; tokens += 16) {
-    if (!has_own_instructions(tokens, most_tokens)) continue;
-    targets.resize(tokens / 16, fmt::format("n{}", tokens));
+  [[nodiscard]] std::string definition() const {
+    std::vector<std::string> lines{
+        fmt::format("{{ .reg .b64 a0, a1, b; .reg .pred accumulate; mov.b64 b, %{};", input_)};
+    if (!bytes_) lines.push_back(fmt::format("setp.ne.b32 accumulate, %{}, 0;", input_ + 2));
+    for (int block = 0; !packed_ && block < blocks(); ++block) {
+      lines.push_back(fmt::format("mov.b64 a{}, %{};", block, input_ + (bytes_ ? 2 : 3) + block));
+    }
+    std::vector<std::string> targets;
+    std::vector<std::string> widths;
+    for (int tokens = 16; tokens <= most_tokens_; tokens += 16) {
+      if (!has_own_instructions(tokens, most_tokens_)) continue;
+      targets.resize(tokens / 16, fmt::format("n{}", tokens));
+      add_width(widths, tokens);
+    }
+    lines.push_back(
+        fmt::format("widths: .branchtargets {}; brx.idx.uni %{}, widths;", fmt::join(targets, ", "), input_ + 1));
+    lines.insert(lines.end(), widths.begin(), widths.end());
+    lines.emplace_back("done: }");
+
+    const int count = most_tokens_ / 2;
+    const std::string sums = bytes_
+                                 ? numbered("\"+r\"(d[{}])", 0, count)
+                                 : numbered("\"+f\"(d[{}])", 0, count) + ",\n  " + numbered("\"+f\"(e[{}])", 0, count);
+    const char* form = bytes_ ? "BYTE" : packed_ ? "REGISTER" : "SHARED";
+    return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},\n  \"{}\",\n  {})\n", form, name_of(type_), most_tokens_,
+                       fmt::join(lines, "\\n\"\n  \""), sums);
+  }
+
+ private:
+  [[nodiscard]] int blocks() const { return bytes_ ? 1 : 2; }
+
+  /// A stage's lines of 128 bytes take four instructions, each 32 bytes, or 2 descriptor units, further on.
+  void add_width(std::vector<std::string>& lines, int tokens) const {
     lines.push_back(fmt::format("n{}: wgmma.fence.sync.aligned;", tokens));
-    const std::array sums{numbered("%{}", 0, tokens / 2), numbered("%{}", block_sums, tokens / 2)};
-    for (int k = 0; k < 4; ++k) {
-      if (k > 0)
-        lines.push_back(fmt::format("add.u64 a0, a0, %{0}; add.u64 a1, a1, %{0}; add.u64 b, b, 2;", input + 6));
-      for (int block = 0; block < 2; ++block) {
-        lines.push_back(fmt::format(
-            "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}}, a{3}, b, {4}, 1, 1, %{5}, 0;", tokens,
-            dtype == DType::bf16 ? "bf16" : "f16", sums.at(block), block, k == 0 ? "accumulate" : "1", input + 5));
+    const std::string weights_step = bytes_ ? "2" : fmt::format("%{}", input_ + 6);
+    for (int step = 0; step < 4; ++step) {
+      if (step > 0) lines.emplace_back("add.u64 b, b, 2;");
+      for (int block = 0; block < blocks(); ++block) {
+        if (step > 0 && !packed_) lines.push_back(fmt::format("add.u64 a{0}, a{0}, {1};", block, weights_step));
+        lines.push_back(instruction(tokens, step, block));
       }
     }
     lines.emplace_back("wgmma.commit_group.sync.aligned; bra.uni done;");
   }
-  lines.insert(lines.begin(), {fmt::format("{{ .reg .b64 a0, a1, b; mov.b64 a0, %{}; mov.b64 a1, %{}; mov.b64 b, %{};",
-                                           input, input + 1, input + 2),
-                               fmt::format(".reg .pred accumulate; setp.ne.b32 accumulate, %{}, 0;", input + 3),
-                               fmt::format("widths: .branchtargets {}; brx.idx.uni %{}, widths;",
-                                           fmt::join(targets, ", "), input + 4)});
-  lines.emplace_back("done: }");
-  return fmt::format("MOEJIT_DEFINE_WGMMA({}, {},\n  \"{}\",\n  {},\n  {})\n", name_of(dtype), most_tokens,
-                     fmt::join(lines, "\\n\"\n  \""), numbered("\"+f\"(d[{}])", 0, block_sums),
-                     numbered("\"+f\"(e[{}])", 0, block_sums));
-}
+
+  [[nodiscard]] std::string instruction(int tokens, int step, int block) const {
+    const char* types = type_ == DType::bf16   ? "k16.f32.bf16.bf16"
+                        : type_ == DType::fp16 ? "k16.f32.f16.f16"
+                        : type_ == DType::e4m3 ? "k32.f32.e4m3.e4m3"
+                                               : "k32.s32.s8.s8";
+    const std::string weights =
+        packed_ ? "{" + numbered("%{}", input_ + 3 + 16 * block + 4 * step, 4) + "}" : fmt::format("a{}", block);
+    const char* accumulate = step > 0 ? "1" : bytes_ ? "0" : "accumulate";
+    // Floats take the operands' signs, and 16-bit operands in shared memory whether they are transposed.
+    std::string options = type_ == DType::int8 ? "" : ", 1, 1";
+    if (!bytes_) options += packed_ ? ", 0" : fmt::format(", %{}, 0", input_ + 5);
+    return fmt::format("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, b, {}{};", tokens, types,
+                       numbered("%{}", block * most_tokens_ / 2, tokens / 2), weights, accumulate, options);
+  }
+
+  bool bytes_;
+  bool packed_;
+  DType type_;
+  int most_tokens_;
+  int input_;  // The number of the first operand after the sums
+};
+
+}  // namespace
+
+std::string wgmma_definition(const Spec& spec, int most_tokens) { return WgmmaWriter(spec, most_tokens).definition(); }
 
 }  // namespace moejit::codegen

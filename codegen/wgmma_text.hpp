@@ -6,7 +6,8 @@
 
 namespace moejit::codegen {
 
-/// The use of MOEJIT_DEFINE_WGMMA, from templates/ptx/wgmma.hpp, for tiles of up to `most_tokens`.
-[[nodiscard]] std::string wgmma_definition(DType dtype, int most_tokens);
+/// Defines the form of wgmma that this spec's weights need, for tiles of up to `most_tokens`. templates/ptx/wgmma.hpp
+/// has the macros, and the order of their operands.
+[[nodiscard]] std::string wgmma_definition(const Spec& spec, int most_tokens);
 
 }  // namespace moejit::codegen

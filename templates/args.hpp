@@ -95,7 +95,6 @@ struct alignas(16) RowTile {
 struct alignas(16) TileQueue {
   int tiles;
   int next_ticket;
-  int rows;
 };
 
 /// The caller's workspace, divided up.
@@ -103,14 +102,15 @@ struct Scratch {
   TileQueue* queue;
   RowTile* tiles;
   SortedRow* rows;
-  int* slot_places;       // [slots]: -1 for a skipped slot; else its local expert until it is sorted, and then its row
-  SortedRow* slot_ranks;  // [slots]: the slot's rank among its routing block's slots of that expert, and its weight
-  int* block_counts;      // [routing blocks, experts]
-  u16* activations;       // [slots, I], in expert order
-  u16* slot_rows;         // [slots, H], in expert order: the outputs, and before them any copy of the inputs
-  u8* activation_bytes;   // [slots, I]: the activations in 8 bits
-  float* input_scales;    // [ceil(H / 128), slots]
-  float* activation_scales;  // [ceil(I / 128), slots]
+  int* slot_experts;         // [slots]: the local expert, or -1 for a skipped slot
+  int* slot_places;          // [slots]: the sorted row, or -1
+  SortedRow* slot_ranks;     // [slots]: the slot's rank among its routing block's slots of that expert, and its weight
+  int* block_counts;         // [routing blocks, experts]
+  u16* activations;          // [slots, I], in expert order
+  u16* slot_rows;            // [slots, H], in expert order: the outputs, and before them any copy of the inputs
+  u8* activation_bytes;      // [slots, I]: the activations in 8 bits
+  float* input_scales;       // [slots, ceil(H / 128)]
+  float* activation_scales;  // [slots, ceil(I / 128)]
 };
 
 /// The first parameter of every kernel.

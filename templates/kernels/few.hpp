@@ -49,6 +49,8 @@ class FewGemm {
     float bias[2][2];
     MOEJIT_UNROLL
     for (int i = 0; i < 4; ++i) bias[i / 2][i % 2] = G::bias(args_, expert_, i / 2 % G::halves, mine.column + i % 2);
+    const float smoothing[2] = {G::smoothing(args_, expert_, mine.column),
+                                G::smoothing(args_, expert_, mine.column + 1)};
     multiply();
 
     if (use.slot < 0) return;
@@ -60,7 +62,7 @@ class FewGemm {
           const u32 row = Weights::template row_of<decltype(storage)>(which, mine.column % tile_columns + i);
           return total(mine.token, row) * G::factor(expert_, use.weight) + bias[which][i];
         };
-        results[i] = activate<Layer>(half(0), G::gated ? half(1) : 0.0F);
+        results[i] = activate<Layer>(half(0), G::gated ? half(1) : 0.0F) * smoothing[i];
       }
     });
     store_pair(params_.scratch.activations + i64{use.slot} * G::columns + mine.column, results);
@@ -99,7 +101,7 @@ class FewGemm {
 
  private:
   using Layer = typename G::Layer;
-  using Weights = WeightTile<G, Shape::rows, Shape::depth, 8>;
+  using Weights = WeightTile<G, Shape::rows, Shape::depth, 8, G::block_scaled || G::row_scaled>;
   static constexpr int warps = Shape::threads / 32;
   static constexpr int stages = Shape::stages;
   static constexpr int slots = Shape::tokens * Layer::slots_per_token;
@@ -198,17 +200,18 @@ class FewGemm {
     if (piece >= pieces_) return;
     const int expert = expert_at(piece / pieces_per_expert);
     with_storage<G>(expert, [&](auto storage) {
-      my_stage(stage).weights.template copy<32>(storage, args_, expert, weight_tile_,
+      my_stage(stage).weights.template fill<32>(storage, args_, expert, weight_tile_,
                                                 piece % pieces_per_expert * Shape::depth, policy_);
     });
   }
 
   MOEJIT_DEVICE void copy_tokens(int piece, int stage) {
     if (piece < pieces_) {
-      const RowGather<Layer, Shape::tokens, Shape::depth, 32> gather(params_, G::up, [&](int token) {
-        if constexpr (G::up) return (served_tokens_ >> token & 1) != 0 ? token : -1;
-        return shared_.uses[piece / pieces_per_expert][token].slot;
-      });
+      const RowGather<Layer, Shape::tokens, Shape::depth, 32> gather(
+          source_rows<G>(params_, false), G::depth, [&](int token) {
+            if constexpr (G::up) return (served_tokens_ >> token & 1) != 0 ? token : -1;
+            return shared_.uses[piece / pieces_per_expert][token].slot;
+          });
       gather.copy(my_stage(stage).tokens, piece % pieces_per_expert * Shape::depth);
     }
     ptx::commit_copies();
@@ -218,6 +221,7 @@ class FewGemm {
   MOEJIT_DEVICE void multiply() {
     const auto token_of_sum = [](int i) { return i / 4 * 8 + 2 * (lane_index() % 4) + i % 2; };
     float totals[Shape::rows / 16][4 * token_blocks] = {};
+    const WarpMma<G> mma(args_);
     int stage = 0;
     MOEJIT_NO_UNROLL
     for (int piece = warp_index(); piece < pieces_; piece += warps) {
@@ -227,8 +231,7 @@ class FewGemm {
       ptx::wait_for_copies<stages - 1>();
       ptx::sync_warp();
       with_storage<G>(expert, [&](auto storage) {
-        multiply_stage<Layer::dtype>(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0,
-                                     8 * token_blocks, [] {});
+        mma.multiply(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0, 8 * token_blocks, [] {});
       });
       ptx::sync_warp();
       if constexpr (stages * warps < most_experts * pieces_per_expert) {

@@ -82,14 +82,12 @@ class Sorter {
       MOEJIT_NO_UNROLL
       for (int slot = first_token_ * Layer::slots_per_token + ptx::thread_index();
            slot < end_token_ * Layer::slots_per_token; slot += Shape::threads) {
-        const int expert = scratch.slot_places[slot];
+        const int expert = scratch.slot_experts[slot];
         const SortedRow ranked = scratch.slot_ranks[slot];
-        if (expert < 0) continue;
-        const int row = shared_.first_row[expert] + shared_.earlier[expert] + ranked.slot;
-        scratch.rows[row] = {slot, ranked.weight};
+        const int row = expert < 0 ? -1 : shared_.first_row[expert] + shared_.earlier[expert] + ranked.slot;
+        if (row >= 0) scratch.rows[row] = {slot, ranked.weight};
         scratch.slot_places[slot] = row;
       }
-      if constexpr (Shape::copies_input) copy_input();
     }
   }
 
@@ -110,35 +108,8 @@ class Sorter {
   }
 
   MOEJIT_DEVICE void count_slot(int slot, int expert, float weight) {
-    params_.scratch.slot_places[slot] = expert;
+    params_.scratch.slot_experts[slot] = expert;
     params_.scratch.slot_ranks[slot] = {expert < 0 ? 0 : ptx::atomic_add(&shared_.counts[expert], 1), weight};
-  }
-
-  /// Puts each token's input in its sorted rows, where TMA can fetch whole tiles.
-  MOEJIT_DEVICE void copy_input() {
-    constexpr int chunks = Layer::hidden / 8;
-    constexpr int in_flight = 4;
-    constexpr int runs = ceil_div(chunks, 32 * in_flight);
-    const Rows& input = params_.args.input;
-    ptx::sync_block();
-    MOEJIT_NO_UNROLL
-    for (int run = warp_index(); run < (end_token_ - first_token_) * runs; run += Shape::threads / 32) {
-      const int token = first_token_ + run / runs;
-      const int first = run % runs * 32 * in_flight + lane_index();
-      const auto* source = reinterpret_cast<const Chunk*>(input.data + token * input.stride);
-      Chunk loaded[in_flight];
-      MOEJIT_UNROLL
-      for (int i = 0; i < in_flight; ++i) loaded[i] = source[smaller(first + 32 * i, chunks - 1)];
-      MOEJIT_NO_UNROLL
-      for (int choice = 0; choice < Layer::slots_per_token; ++choice) {
-        const i64 row = params_.scratch.slot_places[token * Layer::slots_per_token + choice];
-        MOEJIT_UNROLL
-        for (int i = 0; i < in_flight; ++i) {
-          if (row < 0 || first + 32 * i >= chunks) break;
-          reinterpret_cast<Chunk*>(params_.scratch.slot_rows)[row * chunks + first + 32 * i] = loaded[i];
-        }
-      }
-    }
   }
 
   /// One warp's exclusive prefix sum over the experts, which stops growing at `most`. Returns the total.

@@ -36,7 +36,7 @@ class StreamGemm {
   static constexpr int warp_rows = Shape::rows / (threads / 32 / Shape::token_warps);
 
   struct Stage {
-    WeightTile<G, Shape::rows, Shape::depth, 16> weights;
+    WeightTile<G, Shape::rows, Shape::depth, 16, G::block_scaled> weights;
     SharedTile<Shape::tokens, Shape::depth> tokens;
   };
   struct Shared {
@@ -52,12 +52,15 @@ class StreamGemm {
     Shared& shared = shared_as<Shared, Shape::shared_bytes>();
     const u64 policy = ptx::l2_policy(tile.is_only_tile != 0);
     const auto copy_weights = [&](int step, Stage& stage) {
-      stage.weights.template copy<threads>(storage, params.args, tile.expert, weight_tile, step * Shape::depth, policy);
+      stage.weights.template fill<threads>(storage, params.args, tile.expert, weight_tile, step * Shape::depth, policy);
     };
-    const RowGather<Layer, Shape::tokens, Shape::depth, threads> gather(params, G::up, [&](int line) {
-      if (line >= tile.rows) return -1;
-      return G::up ? token_of<Layer>(sorted_row<Layer>(params, tile.first_row + line).slot) : tile.first_row + line;
-    });
+    const RowGather<Layer, Shape::tokens, Shape::depth, threads> gather(
+        source_rows<G>(params, Shape::copies_input), G::depth, [&](int line) {
+          const int row = tile.first_row + line;
+          if (line >= tile.rows) return -1;
+          return G::up && !Shape::copies_input ? token_of<Layer>(sorted_row<Layer>(params, row).slot) : row;
+        });
+    const WarpMma<G> mma(params.args);
 
     constexpr int ahead = stages >= steps ? steps : stages - 1;
     MOEJIT_UNROLL
@@ -68,7 +71,7 @@ class StreamGemm {
     MOEJIT_UNROLL
     for (int i = 0; i < warp_rows / 32; ++i) {
       const int first_column = (weight_tile * Shape::rows + first_row + 32 * i) / G::halves;
-      epilogues[i].prepare(params.args, tile.expert, {first_column, S::parted ? 0 : 16 / G::halves, 8});
+      epilogues[i].prepare(params.args, tile.expert, ColumnGroups::of_adjacent_blocks<G, S>(first_column));
     }
     if constexpr (!G::up) ptx::wait_for_previous_kernel();
     MOEJIT_UNROLL
@@ -98,14 +101,14 @@ class StreamGemm {
       };
       // A warp with many rows is bound by its MMAs. It issues its copies in their shadow, and does not branch between
       // them to skip absent tokens.
-      constexpr bool mma_bound = warp_rows > 32 && Shape::depth > 32;
+      constexpr bool mma_bound = warp_rows > 32 && warp_tokens > 32;
       if (!mma_bound) refill();
       if (mma_bound || count > 0) {
         Stage& stage = shared.ring[reading];
-        multiply_stage<Layer::dtype>(storage, sums, stage.weights, first_row, stage.tokens, first_token,
-                                     mma_bound ? warp_tokens : count, [&] {
-                                       if (mma_bound) refill();
-                                     });
+        mma.multiply(storage, sums, stage.weights, first_row, stage.tokens, first_token,
+                     mma_bound ? warp_tokens : count, [&] {
+                       if (mma_bound) refill();
+                     });
       }
       filling = reading;
       reading = reading + 1 == stages ? 0 : reading + 1;

@@ -4,9 +4,8 @@
 // multiplies 128 weight rows by all of the tile's tokens.
 #pragma once
 
-#include "parts/epilogue.hpp"
-#include "parts/job_queue.hpp"
-#include "ptx/wgmma.hpp"
+#include "parts/quantize.hpp"
+#include "parts/wgmma_forms.hpp"
 
 namespace moejit::device {
 
@@ -17,10 +16,11 @@ class WgmmaLayer {
     Shared& shared = shared_as<Shared, Shape::shared_bytes>();
     if (ptx::thread_index() == 0) {
       for (int stage = 0; stage < Shape::stages; ++stage) {
-        ptx::init_barrier(&shared.full[stage], 1 + gather_threads);
-        ptx::init_barrier(&shared.empty[stage], 4 * warpgroups);
+        ptx::init_barrier(&shared.full[stage], (quantizes ? 2 : 1) + token_threads);
+        ptx::init_barrier(&shared.empty[stage], multiplying_warps);
       }
-      shared.queue.init(4 * warpgroups);
+      ptx::init_barrier(&shared.activations_stored, multiplying_warps);
+      shared.queue.init(multiplying_warps);
       ptx::fence_async_proxy();
     }
     warm_l2(params.args);
@@ -30,18 +30,19 @@ class WgmmaLayer {
 
     // The shuffle shows the compiler that a warp takes one branch as a whole.
     const int warp = ptx::shuffle(warp_index(), 0);
+    const Ring ring{shared.stages, shared.full, shared.empty, {}};
     if (warp < 4) {
-      if constexpr (warpgroups > 1) ptx::shrink_registers<72>();
+      if constexpr (multiplying_warps > 4) ptx::shrink_registers<feeding_registers>();
       if (warp == 0) {
         shared.queue.schedule(params);
       } else if (warp >= 2) {
-        if (gathers || ptx::thread_index() == 64) fetch_tokens(params, maps, shared);
+        if (ptx::thread_index() < 64 + token_threads) fetch_tokens(params, maps, shared.queue, ring);
       } else if (lane_index() == 0) {
-        fetch_weights(maps, shared);
+        fetch_weights(maps, shared.queue, ring);
       }
     } else {
-      if constexpr (warpgroups > 1) ptx::grow_registers<216>();
-      multiply_jobs(params, shared, warp - 4);
+      if constexpr (multiplying_warps > 4) ptx::grow_registers<(504 - feeding_registers) / 2>();
+      multiply_jobs(params, shared, ring, warp - 4);
     }
   }
 
@@ -49,23 +50,22 @@ class WgmmaLayer {
   using Up = Gemm<Layer, true>;
   using Down = Gemm<Layer, false>;
   using Queue = JobQueue<Layer, Shape>;
-  using StagePosition = RingPosition<Shape::stages>;
-  using Sums = float[2][Shape::tokens / 2];
-  static constexpr int depth = 64;  // One 128-byte swizzle atom
-  static constexpr int warpgroups = Shape::rows / 128;
+  using Form = decltype(form_of<Layer, Shape>());
+  using Stage = typename Form::Stage;
+  using Ring = StageRing<Stage, Shape::stages>;
+  static constexpr int multiplying_warps = Shape::rows / 32;
+  static constexpr bool quantizes = is_bytewise(Layer::weights);
   static constexpr bool gathers = Layer::layout == Layout::tokens && !Shape::copies_input;
-  static constexpr int gather_threads = gathers ? 64 : 1;
+  static constexpr int token_threads = gathers ? 64 : quantizes ? 32 : 1;
+  static constexpr int feeding_registers = gathers ? 72 : 40;
 
-  struct Stage {
-    SharedTile<64, depth> weights[warpgroups][2];
-    SharedTile<Shape::tokens, depth> tokens;
-  };
   struct Shared {
-    Stage ring[Shape::stages];
-    Staging staging[4 * warpgroups];
+    Stage stages[Shape::stages];
+    Staging staging[multiplying_warps];
     Queue queue;
     ptx::Barrier full[Shape::stages];
     ptx::Barrier empty[Shape::stages];
+    ptx::Barrier activations_stored;
   };
 
   template <class Work>
@@ -77,81 +77,84 @@ class WgmmaLayer {
     }
   }
 
+  static MOEJIT_DEVICE bool is_gated(const Job& job) { return Layer::gated && job.kind == JobKind::up; }
+  static MOEJIT_DEVICE int first_column(const Job& job) {
+    return job.position.weight_tile * (is_gated(job) ? Shape::rows / 2 : Shape::rows);
+  }
+  static MOEJIT_DEVICE int steps_of(const Job& job) {
+    return job.kind == JobKind::up ? ceil_div(Up::depth, Shape::depth) : ceil_div(Down::depth, Shape::depth);
+  }
+
   /// Memory would idle while the tokens are routed and sorted, so the first experts' weights are fetched on the chance
   /// that they are chosen.
   static MOEJIT_DEVICE void warm_l2(const Args& args) {
-    constexpr i64 all_bytes = i64{2} * Layer::local_experts * Up::halves * Up::columns * Up::depth;
     constexpr int piece = 4096;
-    const int pieces = static_cast<int>(smaller<i64>(all_bytes, args.tokens > 32 ? 12 << 20 : 6 << 20) / piece);
-    const int index = ptx::thread_index() * ptx::block_count() + ptx::block_index();
-    if (index < pieces) ptx::prefetch_run_to_l2(args.gate_up + index * (piece / 2), piece);
+    const i64 bytes = smaller<i64>(Layer::local_experts * Up::expert_bytes, args.tokens > 32 ? 12 << 20 : 6 << 20);
+    const int offset = (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * piece;
+    if (offset + piece <= bytes) ptx::prefetch_run_to_l2(static_cast<const u8*>(args.gate_up) + offset, piece);
   }
 
-  static MOEJIT_DEVICE int steps_of(const Job& job) {
-    return job.kind == JobKind::up ? ceil_div(Up::depth, depth) : ceil_div(Down::depth, depth);
-  }
-
-  static MOEJIT_DEVICE void fetch_weights(const TensorMaps& maps, Shared& shared) {
-    StagePosition stage;
-    shared.queue.for_each([&](const Job& job, auto /*position*/) {
-      const bool up = job.kind == JobKind::up;
-      const bool is_shared = is_shared_slice<Layer>(job.tile.expert);
-      const bool transposed = Layer::transposed && !is_shared;
-      const bool parted = up && (transposed ? Storage<Up, true>::parted : Storage<Up, false>::parted);
-      const int slice_start = is_shared ? (job.tile.expert - Layer::local_experts) * Layer::intermediate : 0;
-      const int first_column = job.position.weight_tile * Shape::rows / (parted ? 2 : 1) + (up ? slice_start : 0);
-      const TensorMap* map = &maps.maps[(is_shared ? TensorMaps::shared_gate_up : TensorMaps::gate_up) + (up ? 0 : 1)];
-      const u64 policy = ptx::l2_policy(job.tile.is_only_tile != 0);
+  static MOEJIT_DEVICE void fetch_weights(const TensorMaps& maps, Queue& queue, Ring ring) {
+    queue.for_each([&](const Job& job, auto /*position*/) {
+      WeightOrigin origin;
+      with_gemm(job, [&]<class G>(G /*gemm*/) {
+        const typename G::Window window = G::window(job.tile.expert);
+        origin = {&maps.maps[(window.shared ? TensorMaps::shared_gate_up : TensorMaps::gate_up) + (G::up ? 0 : 1)],
+                  window.matrix,
+                  window.first_column + first_column(job),
+                  window.first_k,
+                  G::gated,
+                  Layer::transposed && !window.shared,
+                  ptx::l2_policy(job.tile.is_only_tile != 0)};
+      });
       const int steps = steps_of(job);
-      for (int step = 0; step < steps; ++step, stage.advance()) {
-        if (step == larger(steps - Shape::stages, 0)) shared.queue.ask_for_next();
-        ptx::wait_for_phase(&shared.empty[stage.index], stage.parity ^ 1);
-        ptx::arrive_expecting(&shared.full[stage.index], sizeof(Stage::weights));
-        const int k = step * depth + (up ? 0 : slice_start);
-        MOEJIT_UNROLL
-        for (int block = 0; block < 2 * warpgroups; ++block) {
-          const int column = first_column + 64 * (parted ? block / 2 : block);
-          ptx::copy_box(&shared.ring[stage.index].weights[block / 2][block % 2], map, transposed ? column : k,
-                        transposed ? k : column, parted ? block % 2 : 0, is_shared ? 0 : job.tile.expert,
-                        &shared.full[stage.index], policy);
-        }
+      MOEJIT_NO_UNROLL
+      for (int step = 0; step < steps; ++step, ring.position.advance()) {
+        if (step == larger(steps - Shape::stages, 0)) queue.ask_for_next();
+        ring.wait_until_empty().weights.fetch(origin, step * Shape::depth, ring.filling());
       }
     });
   }
 
-  static MOEJIT_DEVICE void fetch_tokens(const Params& params, const TensorMaps& maps, Shared& shared) {
-    StagePosition stage;
+  static MOEJIT_DEVICE void fetch_tokens(const Params& params, const TensorMaps& maps, Queue& queue, Ring ring) {
     const auto for_each_stage = [&](const Job& job, auto fill) {
       MOEJIT_NO_UNROLL
-      for (int step = 0; step < steps_of(job); ++step, stage.advance()) {
-        ptx::wait_for_phase(&shared.empty[stage.index], stage.parity ^ 1);
-        fill(shared.ring[stage.index].tokens, step * depth, &shared.full[stage.index]);
-      }
+      for (int step = 0; step < steps_of(job); ++step, ring.position.advance()) fill(ring.wait_until_empty(), step);
     };
-    shared.queue.for_each([&](const Job& job, auto position) {
+    queue.for_each([&](const Job& job, auto position) {
       const bool up = job.kind == JobKind::up;
-      if (gathers && up) {
-        const RowGather<Layer, Shape::tokens, depth, larger(gather_threads, 32)> gather(params, true, [&](int line) {
-          return line < job.tile.rows ? token_of<Layer>(shared.queue.rows(position)[line].slot) : -1;
-        });
-        return for_each_stage(job, [&](auto& tile, int k, ptx::Barrier* full) {
-          gather.copy(tile, k);
-          ptx::arrive_after_copies(full);
-        });
+      if constexpr (gathers) {
+        if (up) {
+          const RowGather<Layer, Shape::tokens, 64, token_threads> gather(params.args.input, Up::depth, [&](int line) {
+            return line < job.tile.rows ? token_of<Layer>(queue.rows(position)[line].slot) : -1;
+          });
+          return for_each_stage(job, [&](Stage& stage, int step) {
+            gather.copy(stage.tokens, 64 * step);
+            ptx::arrive_after_copies(ring.filling());
+          });
+        }
       }
-      const bool issues = ptx::thread_index() % gather_threads == 0;
-      if (issues && !up) {
+      const bool issues = ptx::thread_index() == 64;
+      if (!up && (issues || quantizes)) {
         Queue::wait_for_activations(params, job);
         ptx::fence_async_proxy_global();
       }
-      const int boxes = issues ? ceil_div(job.tile.rows, 16) : 0;
+      const int boxes = ceil_div(job.tile.rows, 16);
       const TensorMap* map = &maps.maps[up ? TensorMaps::sorted_input : TensorMaps::activations];
-      for_each_stage(job, [&](auto& tile, int k, ptx::Barrier* full) {
-        if (!issues) return ptx::arrive(full);
-        ptx::arrive_expecting(full, boxes * int{sizeof(SharedTile<16, depth>)});
-        MOEJIT_NO_UNROLL
-        for (int box = 0; box < boxes; ++box) {
-          ptx::copy_box(tile.at(16 * box, 0), map, k, job.tile.first_row + 16 * box, 0, 0, full, ptx::l2_policy(false));
+      for_each_stage(job, [&](Stage& stage, int step) {
+        if (issues) {
+          ptx::arrive_expecting(ring.filling(), boxes * int{sizeof(SharedTile<16, 64>)});
+          MOEJIT_NO_UNROLL
+          for (int box = 0; box < boxes; ++box) {
+            ptx::copy_box(stage.tokens.at(16 * box, 0), map, 64 * step, job.tile.first_row + 16 * box, 0, 0,
+                          ring.filling(), ptx::l2_policy(false));
+          }
+        }
+        if constexpr (quantizes) {
+          with_gemm(job, [&]<class G>(G /*gemm*/) { fetch_scales<G>(params, job, stage, step); });
+          ptx::arrive_after_copies(ring.filling());
+        } else if (!issues) {
+          ptx::arrive(ring.filling());
         }
       });
     });
@@ -160,85 +163,96 @@ class WgmmaLayer {
     ptx::wait_for_copies<0>();
   }
 
-  static MOEJIT_DEVICE void multiply_jobs(const Params& params, Shared& shared, int warp) {
-    StagePosition stage;
-    Sums sums = {};
+  template <class G>
+  static MOEJIT_DEVICE void fetch_scales(const Params& params, const Job& job, Stage& stage, int step) {
+    const int lane = lane_index();
+    const float* first = row_scales<G>(params.scratch, job.tile.first_row + lane) + step;
+    MOEJIT_UNROLL
+    for (int line = 0; line < Shape::tokens; line += 32) {
+      if (line + lane >= job.tile.rows) break;
+      ptx::copy_word_async(&stage.token_scales[line + lane], first + line * ceil_div(G::depth, scale_block), true);
+    }
+    if (G::block_scaled && lane < Shape::rows / 64) {
+      const float* scale = G::scale_address(params.args, job.tile.expert, lane % G::halves,
+                                            first_column(job) + lane / 2 * 128 / G::halves, step * scale_block);
+      ptx::copy_word_async(&stage.block_scales[lane / 2][lane % 2], scale, scale != nullptr);
+    }
+  }
+
+  static MOEJIT_DEVICE void multiply_jobs(const Params& params, Shared& shared, Ring ring, int warp) {
+    float sums[2][Shape::tokens / 2] = {};
+    int stored_parity = 0;
     shared.queue.for_each([&](const Job& job, auto position) {
-      prefetch_bias(params, job, warp);
-      with_storage<Down>(job.tile.expert, [&](auto storage) {
-        multiply<decltype(storage)::transposed>(sums, shared, stage, job, warp / 4);
-      });
+      const int expert = job.tile.expert;
+      with_gemm(job, [&]<class G>(G /*gemm*/) { prefetch_column_terms<G>(params.args, job, warp); });
+      // The shuffles keep these in uniform registers, and hide a single step, which ptxas would fail to pipeline.
+      const Pass pass{warp, ptx::shuffle(steps_of(job), 0), ptx::shuffle(ceil_div(job.tile.rows, 16), 0), is_gated(job),
+                      gathers && job.kind == JobKind::up};
+      with_storage<Down>(expert,
+                         [&]<class S>(S /*storage*/) { Form::template multiply<S::transposed>(sums, ring, pass); });
       MOEJIT_UNROLL
       for (int i = 0; i < Shape::tokens; ++i) ptx::pin_register(sums[i % 2][i / 2]);
+
       with_gemm(job, [&]<class G>(G /*gemm*/) {
         const auto store = [&](auto epilogue) {
-          with_storage<G>(job.tile.expert, [&]<class S>(S /*storage*/) {
-            epilogue.prepare(params.args, job.tile.expert, column_groups<G, S>(job.position.weight_tile, warp));
+          with_storage<G>(expert, [&]<class S>(S /*storage*/) {
+            epilogue.prepare(params.args, expert, Form::Weights::template column_groups<G, S>(first_column(job), warp));
           });
           epilogue.store(params, sums[0], sums[1], shared.queue.rows(position), job.tile.first_row, job.tile.rows,
                          shared.staging[warp]);
         };
         if constexpr (Storage<G, Layer::transposed>::mixed) {
-          if (!is_shared_slice<Layer>(job.tile.expert)) return store(Epilogue<G, true>{});
+          if (!is_shared_slice<Layer>(expert)) return store(Epilogue<G, true>{});
         }
         store(Epilogue<G, false>{});
       });
+      if (quantizes && job.kind == JobKind::up) {
+        arrive_as_warp(&shared.activations_stored);
+        ptx::wait_for_phase(&shared.activations_stored, stored_parity);
+        stored_parity ^= 1;
+        if constexpr (quantizes) quantize_activations(params, job, warp);
+      }
       shared.queue.finish(position);
     });
   }
 
-  /// The sums leave no registers to hold a bias through the main loop, so it waits in L2.
-  static MOEJIT_DEVICE void prefetch_bias(const Params& params, const Job& job, int warp) {
-    with_gemm(job, [&]<class G>(G /*gemm*/) {
-      const int column = job.position.weight_tile * Shape::rows / G::halves + 32 / G::halves * warp;
-      if (G::has_bias(job.tile.expert, column)) {
-        ptx::prefetch_to_l2(G::bias_address(params.args, job.tile.expert, lane_index() % G::halves, column));
-      }
-    });
-  }
-
-  /// Each of a warpgroup's two wgmma calls covers 64 weight rows, 16 for each warp. Plain rows along K are dealt to the
-  /// two calls 8 at a time instead, which gives a warp 32 adjacent columns and so whole 64-byte stores.
-  template <class G, class S>
-  static MOEJIT_DEVICE ColumnGroups column_groups(int weight_tile, int warp) {
-    const int first = (weight_tile * Shape::rows + warp / 4 * 128) / G::halves;
-    if constexpr (S::parted) return {first + warp % 4 * 16, 0, 8};
-    if constexpr (S::transposed) return {first + warp % 4 * 16 / G::halves, 64 / G::halves, 8};
-    return {first + warp % 4 * 32, 8, 16};
-  }
-
-  /// A matrix with the 128-byte swizzle, whose groups of 8 lines lie `group_stride` bytes apart.
-  static MOEJIT_DEVICE u64 descriptor(u32 address, u32 group_stride) {
-    return u64{group_stride / 16 | 1U << 30} << 32 | address / 16 % (1U << 14);
-  }
-
-  template <bool Transposed>
-  static MOEJIT_DEVICE void multiply(Sums& sums, Shared& shared, StagePosition& stage, const Job& job, int warpgroup) {
-    const bool up = job.kind == JobKind::up;
-    const bool dealt = !Transposed && !(up && Layer::gated);
-    const u32 group_stride = dealt ? 2048 : 1024;
-    // The shuffles keep these in uniform registers, and hide a single step, which ptxas would fail to pipeline.
-    const int steps = ptx::shuffle(steps_of(job), 0);
-    const int units = ptx::shuffle(ceil_div(job.tile.rows, 16), 0);
-    const auto release = [&](int index) {
-      if (lane_index() == 0) ptx::arrive(&shared.empty[index]);
-    };
-    int previous = 0;
-    MOEJIT_NO_UNROLL
-    for (int step = 0; step < steps; ++step, stage.advance()) {
-      const u32 weights = ptx::shared_address(shared.ring[stage.index].weights[warpgroup]);
-      const ptx::StageDescriptors operands{
-          {descriptor(weights, group_stride), descriptor(weights + (dealt ? 1024 : 8192), group_stride)},
-          descriptor(ptx::shared_address(&shared.ring[stage.index].tokens), 1024)};
-      ptx::wait_for_phase(&shared.full[stage.index], stage.parity);
-      if (gathers && up) ptx::fence_async_proxy();  // cp.async wrote the tokens through the generic proxy
-      ptx::Wgmma<Layer::dtype, Shape::tokens>::template start<Transposed>(sums[0], sums[1], operands, step > 0, units);
-      ptx::wgmma_wait<1>();
-      if (step > 0) release(previous);
-      previous = stage.index;
+  /// The sums leave no registers to hold a bias or a scale through the main loop, so they wait in L2.
+  template <class G>
+  static MOEJIT_DEVICE void prefetch_column_terms(const Args& args, const Job& job, int warp) {
+    const int half = lane_index() % G::halves;
+    const int column = first_column(job) + 32 / G::halves * warp;
+    if (G::has_bias(job.tile.expert, column)) ptx::prefetch_to_l2(G::bias_address(args, job.tile.expert, half, column));
+    if constexpr (G::row_scaled) {
+      if (const float* scale = G::scale_address(args, job.tile.expert, half, column, 0)) ptx::prefetch_to_l2(scale);
     }
-    ptx::wgmma_wait<0>();
-    release(previous);
+  }
+
+  /// A scale's 128 columns came from several warps, so they are read back from L2, by rows.
+  static MOEJIT_DEVICE void quantize_activations(const Params& params, const Job& job, int warp) {
+    constexpr int chunks = Shape::rows / Up::halves / 8;
+    constexpr int rows_at_once = 32 * multiplying_warps / chunks;
+    constexpr int in_flight = smaller(4, ceil_div(Shape::tokens, rows_at_once));
+    static_assert(chunks % 16 == 0);
+    const int column = first_column(job) + lane_index() % chunks * 8;
+    const int first_line = (32 * warp + lane_index()) / chunks;
+    MOEJIT_NO_UNROLL
+    for (int done = 0; done < job.tile.rows; done += in_flight * rows_at_once) {
+      const auto exists = [&](int i) {
+        return done + i * rows_at_once + first_line < job.tile.rows && column < Up::columns;
+      };
+      const auto row = [&](int i) { return i64{job.tile.first_row} + done + i * rows_at_once + first_line; };
+      Chunk loaded[in_flight] = {};
+      MOEJIT_UNROLL
+      for (int i = 0; i < in_flight; ++i) {
+        if (exists(i))
+          loaded[i] = *reinterpret_cast<const Chunk*>(params.scratch.activations + row(i) * Up::columns + column);
+      }
+      MOEJIT_UNROLL
+      for (int i = 0; i < in_flight; ++i) {
+        const Quantized value = quantize<Down>(params.args, loaded[i]);
+        if (exists(i)) store_quantized<Down>(params.scratch, row(i), column, value);
+      }
+    }
   }
 };
 

@@ -1,8 +1,9 @@
-// Turns one warp's sums into rows of 16-bit output: bias, routing weight, activation, and the turn from weight-major
-// fragments to token-major stores. mma.sync and wgmma leave a warp the same fragments, so both end here.
+// Turns one warp's sums into rows of 16-bit output: scale, bias, routing weight, activation, and the turn from
+// weight-major fragments to token-major stores. mma.sync and wgmma leave a warp the same fragments, so both end here.
 #pragma once
 
 #include "parts/activation.hpp"
+#include "parts/gemm.hpp"
 #include "parts/shared_tile.hpp"
 #include "ptx/mma.hpp"
 
@@ -18,19 +19,32 @@ struct ColumnGroups {
   int block_step;
   int half_step;
 
+  /// For 32 adjacent rows of a tile.
+  template <class G, class S>
+  static MOEJIT_DEVICE ColumnGroups of_adjacent_blocks(int first) {
+    return {first, S::parted ? 0 : 16 / G::halves, 8};
+  }
+
   [[nodiscard]] MOEJIT_DEVICE int of(int group) const { return first + group / 2 * block_step + group % 2 * half_step; }
 };
 
 template <class G, bool Mixed>
 class Epilogue {
  public:
-  /// Made before the main loop, which then hides the bias loads.
+  /// Made before the main loop, which then hides its loads.
   MOEJIT_DEVICE void prepare(const Args& args, int expert, ColumnGroups groups) {
     expert_ = expert;
     groups_ = Mixed ? ColumnGroups{groups.first, 0, groups.block_step} : groups;
     MOEJIT_UNROLL
     for (int group = 0; group < 4; ++group) {
-      bias_[group] = G::bias(args, expert, G::gated ? group / 2 : 0, groups_.of(group) + lane_index() / 4);
+      const int half = G::gated ? group / 2 : 0;
+      const int column = groups_.of(group) + lane_index() / 4;
+      bias_[group] = G::bias(args, expert, half, column);
+      smoothing_[group] = G::smoothing(args, expert, column);
+      if constexpr (G::row_scaled) {
+        const float* scale = G::scale_address(args, expert, half, column, 0);
+        scales_[group] = scale != nullptr ? G::scale_gain * *scale : 0.0F;
+      }
     }
   }
 
@@ -87,12 +101,14 @@ class Epilogue {
       const float factor = G::factor(expert_, rows[2 * (lane_index() % 4) + i].weight);
       MOEJIT_UNROLL
       for (int group = 0; group < 4; ++group) {
+        if (G::row_scaled) sums[group] *= scales_[group];
         if (G::up) sums[group] *= factor;
         if (G::biased) sums[group] += bias_[group];
       }
       MOEJIT_UNROLL
       for (int group = 0; group < groups_out; ++group) {
-        results[group][i] = G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) : sums[group] * factor;
+        results[group][i] =
+            G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) * smoothing_[group] : sums[group] * factor;
       }
     }
     MOEJIT_UNROLL
@@ -121,6 +137,8 @@ class Epilogue {
   int expert_;
   ColumnGroups groups_;
   float bias_[4];
+  float scales_[4];
+  float smoothing_[4];
 };
 
 }  // namespace moejit::device

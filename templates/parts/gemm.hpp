@@ -19,6 +19,62 @@ struct Gemm {
   static constexpr bool biased = Up ? Layer::gate_up_bias : Layer::down_bias;
   static constexpr bool weighted = Up == weighs_input<Layer>;
 
+  static constexpr bool block_scaled = Layer::weights == WeightFormat::fp8_block;
+  static constexpr bool row_scaled =
+      (is_bytewise(Layer::weights) && !block_scaled) || Layer::weights == WeightFormat::nvfp4;
+  /// The nvfp4 decoder leaves this factor for the fp32 scale to make up.
+  static constexpr float scale_gain = Layer::weights == WeightFormat::nvfp4 ? 128.0F : 1.0F;
+  static constexpr i64 expert_bytes = is_packed(Layer::weights)
+                                          ? packing_of<Layer>.matrix_bytes(halves, columns, depth)
+                                          : i64{halves} * columns * depth * (is_bytewise(Layer::weights) ? 1 : 2);
+
+  /// The part of a stored matrix that is one expert's: all of it, or a slice of the shared expert's.
+  struct Window {
+    bool shared;
+    int matrix;
+    int all_columns, all_depth;
+    int first_column, first_k;
+    int columns, depth;
+  };
+  static MOEJIT_DEVICE Window window(int expert) {
+    if (!is_shared_slice<Layer>(expert)) return {false, expert, columns, depth, 0, 0, columns, depth};
+    constexpr int all = Layer::shared_intermediate;
+    const int first = (expert - Layer::local_experts) * Layer::intermediate;
+    const int count = all % Layer::intermediate == 0 ? Layer::intermediate : smaller(all - first, Layer::intermediate);
+    return Up ? Window{true, 0, all, depth, first, 0, count, depth}
+              : Window{true, 0, columns, all, 0, first, columns, count};
+  }
+
+  static MOEJIT_DEVICE const u8* matrix_of(const Args& args, const Window& window) {
+    if (window.shared) return static_cast<const u8*>(Up ? args.shared_gate_up : args.shared_down);
+    return static_cast<const u8*>(Up ? args.gate_up : args.down) + window.matrix * expert_bytes;
+  }
+
+  /// The fp32 scale of one weight; null past the expert's edges.
+  static MOEJIT_DEVICE const float* scale_address(const Args& args, int expert, int half, int column, int k) {
+    const Window part = window(expert);
+    if (column >= part.columns || k >= part.depth) return nullptr;
+    const WeightScales& both = part.shared ? args.shared_scales : args.scales;
+    const float* scales = Up ? both.gate_up : both.down;
+    const int matrix_half = part.matrix * halves + half;
+    column += part.first_column;
+    if constexpr (block_scaled) {
+      const int row = matrix_half * ceil_div(part.all_columns, scale_block) + column / scale_block;
+      return scales + i64{row} * ceil_div(part.all_depth, scale_block) + (part.first_k + k) / scale_block;
+    }
+    if (Layer::weights == WeightFormat::fp8_tensor || Layer::weights == WeightFormat::nvfp4)
+      return scales + matrix_half;
+    if (gated && Layer::interleaved && !part.shared) return scales + ((part.matrix * columns + column) * 2 + half);
+    return scales + (matrix_half * part.all_columns + column);
+  }
+
+  static MOEJIT_DEVICE float smoothing(const Args& args, int expert, int column) {
+    const bool applies = Up && Layer::smoothing && !is_shared_slice<Layer>(expert) && column < columns;
+    return applies ? args.smoothing[expert * columns + column] : 1.0F;
+  }
+
+  static MOEJIT_DEVICE float static_scale(const Args& args) { return *(Up ? args.input_scale : args.activation_scale); }
+
   static constexpr int weight_tiles(int tile_rows) { return ceil_div(columns * halves, tile_rows); }
 
   static MOEJIT_DEVICE bool has_bias(int expert, int column) {
@@ -56,31 +112,11 @@ MOEJIT_DEVICE void with_storage(int expert, Work work) {
   if constexpr (!G::Layer::transposed || G::Layer::shared_slices > 0) work(Storage<G, false>{});
 }
 
-/// One expert's weights. A line is a run of contiguous elements: along K, or along the columns when transposed.
-struct ExpertWeights {
-  const u16* data;
-  int line_stride;
-  i64 half_stride;
-  int columns;
-  int depth;
-};
-
-template <class G, class S>
-MOEJIT_DEVICE ExpertWeights expert_weights(const Args& args, int expert) {
-  using Layer = typename G::Layer;
-  constexpr i64 half_elements = i64{G::columns} * G::depth;
-  if (!S::transposed && is_shared_slice<Layer>(expert)) {
-    constexpr int width = Layer::shared_intermediate;
-    const int first = (expert - Layer::local_experts) * Layer::intermediate;
-    const int count =
-        width % Layer::intermediate == 0 ? Layer::intermediate : smaller(width - first, Layer::intermediate);
-    if (G::up) return {args.shared_gate_up + i64{first} * G::depth, G::depth, i64{width} * G::depth, count, G::depth};
-    return {args.shared_down + first, width, 0, G::columns, count};
-  }
-  const u16* data = (G::up ? args.gate_up : args.down) + expert * half_elements * G::halves;
-  if (S::transposed) return {data, G::columns * G::halves, G::columns, G::columns * (S::mixed ? 2 : 1), G::depth};
-  if (G::gated && Layer::interleaved) return {data, 2 * G::depth, G::depth, G::columns, G::depth};
-  return {data, G::depth, half_elements, G::columns, G::depth};
+/// The 16-bit rows that a GEMM multiplies.
+template <class G>
+MOEJIT_DEVICE Rows source_rows(const Params& params, bool input_is_copied) {
+  if (!G::up) return {params.scratch.activations, G::depth};
+  return input_is_copied ? Rows{params.scratch.slot_rows, G::depth} : params.args.input;
 }
 
 /// Rows that arrive in expert order are their own slots, so nothing is stored for them.

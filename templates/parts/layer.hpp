@@ -31,6 +31,15 @@ template <class Layer>
 constexpr bool weighs_input = Layer::router == Router::sigmoid_on_input;
 
 template <class Layer>
+constexpr Packing packing_of{Layer::weights, Layer::group_size, Layer::zero_points};
+
+/// What 8-bit activations are, and the largest of them.
+template <class Layer>
+constexpr Type byte_type = is_fp8(Layer::weights) ? Type::e4m3 : Type::int8;
+template <class Layer>
+constexpr float largest_byte = is_fp8(Layer::weights) ? 448.0F : 127.0F;
+
+template <class Layer>
 MOEJIT_DEVICE bool is_shared_slice(int expert) {
   return Layer::shared_slices > 0 && expert >= Layer::local_experts;
 }

@@ -66,8 +66,13 @@ MOEJIT_DEVICE u32 mask_or(u32 a, u32 mask, u32 b) {
   return result;
 }
 
-/// Byte i of the result is the byte of b:a that nibble i of `selector` numbers, from 0 to 7.
-MOEJIT_DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+/// Byte i of the result is the byte of b:a that nibble i of `selector` numbers, from 0 to 7. Adding 8 to a nibble gives
+/// that byte's sign in all 8 bits.
+MOEJIT_DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
+  return result;
+}
 
 /// Rounds two floats to nearest even, saturating, as e4m3 (sm_89) or int8. A NaN stays one in e4m3 and is 0 in int8.
 template <Type T>

@@ -1,0 +1,85 @@
+#include "codegen/tensor_maps.hpp"
+
+#include "codegen/shape.hpp"
+#include "codegen/spec.hpp"
+
+namespace moejit::codegen {
+namespace {
+
+using std::uint64_t;
+
+/// The dimensions are a unit's bytes, the units along K, the blocks of 16 rows, and the expert.
+TensorMapShape packed_map(const Program& program, const void* base, const Matrix& matrix, uint64_t experts) {
+  using device::Packing;
+  const auto unit_bytes = static_cast<std::uint32_t>(packing_of(program.spec).unit_bytes());
+  const uint64_t units = ceil_div(matrix.depth, Packing::depth);
+  const uint64_t blocks = ceil_div(matrix.columns, Packing::rows) * uint64_t{1} * matrix.halves;
+  return {.base = base,
+          .sizes = {unit_bytes / 8, units, blocks, experts},
+          .stride_bytes = {unit_bytes, units * unit_bytes, blocks * units * unit_bytes},
+          .box = {unit_bytes / 8, 1, static_cast<std::uint32_t>(program.config.up.rows / Packing::rows), 1},
+          .packed = true};
+}
+
+/// The dimensions are the contiguous one, the other one of K and columns, gate or up, and the expert. Two 8-bit weights
+/// count as one element.
+TensorMapShape plain_map(const Spec& spec, const void* base, const Matrix& matrix, bool routed) {
+  const uint64_t columns = matrix.columns;
+  const uint64_t depth = matrix.depth / (is_bytewise(spec) ? 2 : 1);
+  const uint64_t halves = matrix.halves;
+  const uint64_t experts = routed ? local_experts(spec) : 1;
+  const uint64_t expert_bytes = 2 * halves * columns * depth;
+  const bool interleaved = routed && spec.interleaved;
+  TensorMapShape map{base, {depth, columns, halves, experts}, {}, {64, 64, 1, 1}};
+  if (routed && spec.transposed) {
+    map.sizes = {columns, depth, halves, experts};
+    if (interleaved) map.sizes = {halves * columns, depth, 1, experts};
+    map.stride_bytes = {2 * halves * columns, 2 * columns, expert_bytes};
+  } else if (interleaved) {
+    map.stride_bytes = {2 * halves * depth, 2 * depth, expert_bytes};
+  } else {
+    map.stride_bytes = {2 * depth, 2 * columns * depth, expert_bytes};
+  }
+  return map;
+}
+
+TensorMapShape weight_map(const Program& program, const void* base, const Matrix& matrix, bool routed) {
+  if (matrix.columns == 0 || matrix.depth == 0) return {};
+  TensorMapShape map = is_packed(program.spec)
+                           ? packed_map(program, base, matrix, routed ? local_experts(program.spec) : 1)
+                           : plain_map(program.spec, base, matrix, routed);
+  // Pairs of lines suit DRAM better, but once the activations crowd L2 the second line is evicted before its use.
+  map.fetches_line_pairs = program.config.tokens <= 96;
+  return map;
+}
+
+TensorMapShape row_map(const void* base, uint64_t width_bytes, uint64_t stride_bytes, uint64_t rows) {
+  return {.base = base,
+          .sizes = {width_bytes / 2, rows, 1, 1},
+          .stride_bytes = {stride_bytes, stride_bytes, stride_bytes},
+          .box = {64, 16, 1, 1},
+          .fetches_line_pairs = true};
+}
+
+}  // namespace
+
+std::array<TensorMapShape, device::TensorMaps::count> tensor_maps(const Program& program,
+                                                                  const device::Params& params) {
+  const Spec& spec = program.spec;
+  const device::Args& args = params.args;
+  const device::Scratch& scratch = params.scratch;
+  const uint64_t slots = uint64_t{1} * args.tokens * slots_per_token(spec);
+  const uint64_t element_bytes = is_bytewise(spec) ? 1 : 2;
+  const device::Rows input =
+      copies_input(spec, program.config) ? device::Rows{scratch.slot_rows, spec.hidden} : args.input;
+  const void* activations = is_bytewise(spec) ? static_cast<void*>(scratch.activation_bytes) : scratch.activations;
+  const bool gathers = spec.layout == Layout::tokens && !copies_input(spec, program.config);
+  return {weight_map(program, args.gate_up, gate_up_matrix(spec, spec.intermediate), true),
+          weight_map(program, args.down, down_matrix(spec, spec.intermediate), true),
+          weight_map(program, args.shared_gate_up, gate_up_matrix(spec, spec.shared_intermediate), false),
+          weight_map(program, args.shared_down, down_matrix(spec, spec.shared_intermediate), false),
+          row_map(gathers ? nullptr : input.data, element_bytes * spec.hidden, 2 * input.stride, slots),
+          row_map(activations, element_bytes * spec.intermediate, element_bytes * spec.intermediate, slots)};
+}
+
+}  // namespace moejit::codegen

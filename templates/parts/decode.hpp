@@ -1,0 +1,150 @@
+// Turns quantised weights into pairs of 16-bit floats in registers, which is what an MMA's weight operand is.
+// No decoder converts: each moves bits into a float's fields, and mends the exponent or offset with an exact FMA.
+#pragma once
+
+#include "parts/layer.hpp"
+
+namespace moejit::device {
+
+template <Type T>
+struct Pairs {
+  static constexpr bool bf16 = T == Type::bf16;
+  static constexpr int mantissa_bits = bf16 ? 7 : 10;
+  static constexpr int bias = bf16 ? 127 : 15;
+  static constexpr u32 signs = 0x80008000;
+
+  static constexpr u32 both(u32 half) { return half * 0x10001; }
+  static constexpr u32 power_of_two(int exponent) { return both(static_cast<u32>(exponent + bias) << mantissa_bits); }
+  /// The float whose last place is worth 1, so that an integer can be OR-ed into it.
+  static constexpr u32 integer_base = power_of_two(mantissa_bits);
+
+  static MOEJIT_DEVICE u32 multiply(u32 a, u32 b) { return ptx::fma_pairs<T>(a, b, signs); }
+  static MOEJIT_DEVICE u32 add(u32 a, u32 b) { return ptx::fma_pairs<T>(a, power_of_two(0), b); }
+  /// Half `which` of a pair, twice.
+  static MOEJIT_DEVICE u32 spread(u32 pair, int which) {
+    return ptx::permute_bytes(pair, 0, which == 0 ? 0x1010 : 0x3232);
+  }
+
+  /// From the low two bytes.
+  static MOEJIT_DEVICE u32 from_e4m3(u32 bytes) {
+    constexpr int shift = mantissa_bits - 3;
+    const u32 sign_extended = ptx::permute_bytes(bytes, 0, 0x9180);
+    return multiply(sign_extended << shift & (signs | both(0x7F << shift)), power_of_two(bias - 7));
+  }
+
+  /// From the low byte of each half: (base + low 7 bits) - (base + 128 x sign bit).
+  static MOEJIT_DEVICE u32 from_int8(u32 halves) {
+    return add(ptx::mask_or(halves, both(0x7F), integer_base), ptx::mask_or(halves, both(0x80), integer_base | signs));
+  }
+
+  /// From the low two bytes.
+  template <Type Byte>
+  static MOEJIT_DEVICE u32 from_bytes(u32 bytes) {
+    return Byte == Type::e4m3 ? from_e4m3(bytes) : from_int8(ptx::permute_bytes(bytes, 0, 0x1100));
+  }
+
+  /// Fragment `index` of a packed word, times 2^(1 - bias). Packing::code_bit says where its bits are.
+  static MOEJIT_DEVICE u32 from_e2m1(u32 word, int index) {
+    const u32 placed =
+        index < 3 ? word << 3 * index & both(0x81C0)
+                  : ptx::mask_or(word << 1, signs, ptx::mask_or(word >> 5, both(0x100), word >> 4 & both(0xC0)));
+    return bf16 ? placed : ptx::mask_or(placed << 3, both(0xE00), placed & signs);
+  }
+};
+
+/// One unit of a packed matrix, in shared memory.
+template <class Layer>
+class PackedUnit {
+ public:
+  static constexpr Packing packing = packing_of<Layer>;
+
+  /// This lane's fragments for the unit's four steps of 16. Registers 0 and 2 are row lane / 4, and 1 and 3 that + 8.
+  MOEJIT_DEVICE void decode(u32 (&a)[4][4]) const {
+    Chunk codes[packing.code_bits() / 4];
+    MOEJIT_UNROLL
+    for (int i = 0; i < packing.code_bits() / 4; ++i) codes[i] = chunks_[32 * i + lane_index()];
+    const auto scales = lane_part<2 * groups * packing.scale_bytes()>(packing.scale_offset(0, 0));
+    const auto zeros = lane_part<2 * groups>(packing.zero_points ? packing.zero_offset(0, 0) : 0);
+    MOEJIT_UNROLL
+    for (int group = 0; group < groups; ++group) {
+      MOEJIT_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const Scale scale = scale_of(scales, group, row);
+        const u32 zero = negated_zero(static_cast<u8>(zeros >> 8 * (2 * group + row)));
+        MOEJIT_UNROLL
+        for (int step = 4 / groups * group; step < 4 / groups * (group + 1); ++step) {
+          a[step][row] = scale.times(value_of(codes, step, row, zero));
+          a[step][row + 2] = scale.times(value_of(codes, step, row + 2, zero));
+        }
+      }
+    }
+  }
+
+ private:
+  using P = Pairs<Layer::dtype>;
+  static constexpr WeightFormat format = Layer::weights;
+  static constexpr int groups = packing.groups();
+
+  /// bf16 cannot hold an fp16 scale, so that comes in two parts and the product is still rounded only once.
+  struct Scale {
+    static constexpr bool split = packing.is_integer() && P::bf16 && Layer::scale_dtype == Type::fp16;
+    u32 high;
+    u32 low = 0;
+
+    [[nodiscard]] MOEJIT_DEVICE u32 times(u32 value) const {
+      return ptx::fma_pairs<Layer::dtype>(value, high, split ? P::multiply(value, low) : P::signs);
+    }
+  };
+
+  /// The `Bytes` that serve this lane's two rows, in one load.
+  template <int Bytes>
+  [[nodiscard]] MOEJIT_DEVICE u64 lane_part(int offset) const {
+    const u8* first = reinterpret_cast<const u8*>(chunks_) + offset + lane_index() / 4 * Bytes;
+    if constexpr (Bytes == 2) return *reinterpret_cast<const u16*>(first);
+    if constexpr (Bytes == 4) return *reinterpret_cast<const u32*>(first);
+    return *reinterpret_cast<const u64*>(first);
+  }
+
+  static MOEJIT_DEVICE Scale scale_of(u64 scales, int group, int row) {
+    const auto rows = static_cast<u32>(scales >> 16 * packing.scale_bytes() * group);
+    if constexpr (format == WeightFormat::nvfp4) {
+      // As much of the codes' missing 2^(bias - 1) as fits beside a scale of 448.
+      return {P::spread(P::multiply(P::from_e4m3(rows), P::power_of_two(P::bias - 8)), row)};
+    } else if constexpr (format == WeightFormat::mxfp4) {
+      const u32 as_bf16 = ptx::permute_bytes(rows, 0, row == 0 ? 0x4040 : 0x4141) << 7;
+      const float scale = ptx::bits_float(as_bf16 << 16);
+      return {P::bf16 ? as_bf16 : ptx::pack<Layer::dtype>(scale, scale)};
+    } else if constexpr (Layer::scale_dtype == Layer::dtype) {
+      return {P::spread(rows, row)};
+    } else {
+      const float scale = element_of<Layer::scale_dtype>(rows, row);
+      const u32 high = ptx::pack<Layer::dtype>(scale, scale);
+      const float rest = scale - element_of<Layer::dtype>(high, 0);
+      return {high, ptx::pack<Layer::dtype>(rest, rest)};
+    }
+  }
+
+  /// What is added to a decoded integer.
+  static MOEJIT_DEVICE u32 negated_zero(u8 stored) {
+    if constexpr (format == WeightFormat::int4)
+      return P::both(packing.zero_points ? stored : 8) | P::integer_base | P::signs;
+    return P::from_int8(P::both(stored)) ^ P::signs;
+  }
+
+  static MOEJIT_DEVICE u32 value_of(const Chunk* codes, int step, int fragment, u32 zero) {
+    if constexpr (format == WeightFormat::int8) {
+      const u32 value = P::from_int8(codes[step / 2].pairs[step % 2 * 2 + fragment / 2] >> 8 * (fragment % 2));
+      return packing.zero_points ? P::add(value, zero) : value;
+    }
+    const u32 word = codes[0].pairs[step];
+    if constexpr (format == WeightFormat::int4) {
+      return P::add(ptx::mask_or(word >> 4 * fragment, P::both(15), P::integer_base), zero);
+    }
+    const u32 tiny = P::from_e2m1(word, fragment);
+    return format == WeightFormat::mxfp4 ? P::multiply(tiny, P::power_of_two(P::bias - 1)) : tiny;
+  }
+
+  Chunk chunks_[packing.unit_bytes() / 16];
+};
+
+}  // namespace moejit::device

@@ -1,0 +1,59 @@
+// 16-bit activations to 8 bits. A lane has 8 columns, so half a warp has the 128 that share a scale.
+#pragma once
+
+#include "parts/gemm.hpp"
+
+namespace moejit::device {
+
+struct alignas(8) EightBytes {
+  u32 words[2];
+};
+
+struct Quantized {
+  EightBytes bytes;
+  float scale;
+};
+
+/// The whole warp calls it. A lane past the end of the row passes zeros.
+template <class G>
+MOEJIT_DEVICE Quantized quantize(const Args& args, const Chunk& chunk) {
+  using Layer = typename G::Layer;
+  float values[8];
+  float largest = 0.0F;
+  MOEJIT_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    values[i] = element_of<Layer::dtype>(chunk, i);
+    largest = fmaxf(largest, fabsf(values[i]));
+  }
+  MOEJIT_UNROLL
+  for (int distance = 8; !Layer::static_scales && distance > 0; distance /= 2) {
+    largest = fmaxf(largest, ptx::shuffle(largest, lane_index() ^ distance));
+  }
+  Quantized result{{}, Layer::static_scales ? G::static_scale(args) : largest / largest_byte<Layer>};
+  const float inverse = result.scale > 1e-37F ? 1.0F / result.scale : 0.0F;
+  // The conversion saturates, but int8's own range is one wider on the negative side.
+  const auto scaled = [&](int i) {
+    return is_fp8(Layer::weights) ? values[i] * inverse : fmaxf(values[i] * inverse, -127.0F);
+  };
+  MOEJIT_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    result.bytes.words[i / 4] |= ptx::pack_bytes<byte_type<Layer>>(scaled(i), scaled(i + 1)) << 8 * (i % 4);
+  }
+  return result;
+}
+
+/// Where a GEMM's 8-bit rows are. The input's lie at the start of the 16-bit rows that their outputs replace.
+template <class G>
+MOEJIT_DEVICE float* row_scales(const Scratch& scratch, i64 row) {
+  return (G::up ? scratch.input_scales : scratch.activation_scales) + row * ceil_div(G::depth, scale_block);
+}
+
+template <class G>
+MOEJIT_DEVICE void store_quantized(const Scratch& scratch, i64 row, int column, const Quantized& value) {
+  u8* bytes =
+      G::up ? reinterpret_cast<u8*>(scratch.slot_rows + row * G::depth) : scratch.activation_bytes + row * G::depth;
+  *reinterpret_cast<EightBytes*>(bytes + column) = value.bytes;
+  if (column % scale_block == 0) row_scales<G>(scratch, row)[column / scale_block] = value.scale;
+}
+
+}  // namespace moejit::device
