@@ -25,14 +25,14 @@ Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
   if (spec.router == Router::sigmoid_on_input && spec.top_k > 1) {
     return "the few-token kernels merge a token's repeated experts, which weights on the input forbid";
   }
-  if (!is_power_of_two_in(config.tokens, tokens, 16))
-    return "tokens must be a power of two up to 16, and cover the range";
-  if (config.tokens * slots_per_token(spec) > 192) return "the few-token kernels take at most 192 slots";
+  if (!is_power_of_two_in(config.tokens, tokens, 8)) return "tokens must be 1, 2, 4 or 8, and cover the range";
+  if (config.tokens * slots_per_token(spec) > 128) return "the few-token kernels take at most 128 slots";
   for (const Tile& tile : {config.up, config.down}) {
     if (!is_power_of_two_in(tile.rows, 16, 64) || !is_power_of_two_in(tile.depth, 32, 256) ||
         !is_power_of_two_in(tile.warps, 2, spec.experts > 512 ? 8 : 16) || !is_multiple_in(tile.stages, 1, 16)) {
       return "rows must be 16-64, depth 32-256 and warps 2-16, all powers of two, with 1-16 stages";
     }
+    if (config.tokens > tile.warps) return "each token needs a warp to route it";
     if (config.tokens * tile.rows / 2 > 32 * tile.warps) return "each pair of outputs needs a thread";
   }
   return {};

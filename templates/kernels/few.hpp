@@ -1,4 +1,4 @@
-// The whole layer for up to 16 tokens in two launches. Every block routes for itself, so there is no sort and no sum.
+// The whole layer for up to 8 tokens in two launches. Every block routes for itself, so there is no sort and no sum.
 // An up block makes a few columns of one expert's activations; a down block makes a few output columns, over all the
 // chosen experts. Within a block each warp streams its own pieces of K, and the warps' sums meet only at the end.
 #pragma once
@@ -24,7 +24,10 @@ class FewGemm {
     const int slot = ptx::block_index() / weight_tiles;
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
-    route(args_.tokens == 1 ? smaller(slot + 1, Layer::top_k) : Layer::top_k);
+    TokenRouter<Layer> router(args_, warp_index());
+    const int id = select(router, args_.tokens == 1 ? smaller(slot + 1, Layer::top_k) : Layer::top_k);
+    if constexpr (G::weighted) weigh(router, id);
+    ptx::sync_block();
     expert_ = shared_.slot_experts[slot];
     bool repeated = false;
     MOEJIT_UNROLL
@@ -71,12 +74,17 @@ class FewGemm {
   /// It starts after the up kernel's wait, so it may route and fetch weights while that kernel still runs.
   MOEJIT_DEVICE void down() {
     ptx::let_next_kernel_start();
-    route(Layer::top_k);
+    TokenRouter<Layer> router(args_, warp_index());
+    const int id = select(router, Layer::top_k);
+    ptx::sync_block();
     if (warp_index() == 0) list_distinct_experts();
     ptx::sync_block();
     pieces_ = shared_.expert_count * pieces_per_expert;
+    // Only a few warps have weights to work out; the others set memory going meanwhile.
+    weigh(router, id);
     MOEJIT_NO_UNROLL
     for (int stage = 0; stage < stages; ++stage) copy_weights(warp_index() + stage * warps, stage);
+    ptx::sync_block();
     MOEJIT_NO_UNROLL
     for (int i = ptx::thread_index(); i < shared_.expert_count * Shape::tokens; i += Shape::threads) {
       const int token = i % Shape::tokens;
@@ -109,8 +117,7 @@ class FewGemm {
   static constexpr int weight_tiles = G::weight_tiles(Shape::rows);
   static constexpr int tile_columns = Shape::rows / G::halves;
   static constexpr int pieces_per_expert = ceil_div(G::depth, Shape::depth);
-  static constexpr int token_blocks = ceil_div(Shape::tokens, 8);
-  static_assert(Shape::tokens * tile_columns / 2 <= Shape::threads);
+  static_assert(Shape::tokens <= smaller(warps, 8) && Shape::tokens * tile_columns / 2 <= Shape::threads);
 
   struct Stage {
     Weights weights;
@@ -119,7 +126,7 @@ class FewGemm {
   struct Shared {
     union {
       Stage ring[stages];
-      float sums[8 * token_blocks][Shape::rows + 4];  // Padded against bank conflicts
+      float sums[8][Shape::rows + 4];  // Padded against bank conflicts
     } of_warp[warps];
     SortedRow uses[most_experts][Shape::tokens];
     int slot_experts[slots];
@@ -140,25 +147,35 @@ class FewGemm {
     return {token, column, token < args_.tokens && column < G::columns};
   }
 
-  MOEJIT_DEVICE void route(int rounds) {
+  /// Warp t routes token t. The shuffle shows the compiler that a warp takes the branch as a whole.
+  [[nodiscard]] MOEJIT_DEVICE bool routes() const { return ptx::shuffle(warp_index(), 0) < args_.tokens; }
+
+  MOEJIT_DEVICE int select(TokenRouter<Layer>& router, int rounds) {
+    if (!routes()) return -1;
     const int lane = lane_index();
-    MOEJIT_NO_UNROLL
-    for (int token = ptx::shuffle(warp_index(), 0); token < args_.tokens; token += warps) {
-      const Choice choice = choose<Layer, (G::weighted || !G::up)>(args_, token, rounds);
-      if (lane >= Layer::top_k) continue;
-      shared_.slot_experts[token * Layer::slots_per_token + lane] = local_expert<Layer>(args_, choice.id);
-      shared_.slot_weights[token * Layer::slots_per_token + lane] = choice.weight;
-      if (!G::up && ptx::block_index() == 0) report_choice(args_, token, choice);
+    int* experts = shared_.slot_experts + warp_index() * Layer::slots_per_token;
+    if (lane < Layer::shared_slices) experts[Layer::top_k + lane] = Layer::local_experts + lane;
+    const int id = router.select(rounds);
+    if (lane < Layer::top_k) experts[lane] = local_expert<Layer>(args_, id);
+    return id;
+  }
+
+  MOEJIT_DEVICE void weigh(TokenRouter<Layer>& router, int id) {
+    const int lane = lane_index();
+    if (routes()) {
+      const float weight = router.weigh(id);
+      if (lane < Layer::top_k) {
+        shared_.slot_weights[warp_index() * Layer::slots_per_token + lane] = weight;
+        if (!G::up && ptx::block_index() == 0) report_choice(args_, warp_index(), id, weight);
+      }
     }
     // The last warps take the shared expert, since the first ones are busy.
-    MOEJIT_NO_UNROLL
-    for (int token = warps - 1 - warp_index(); Layer::shared_slices > 0 && token < args_.tokens; token += warps) {
-      const float weight = G::up ? 1.0F : shared_weight<Layer>(args_, token);
-      if (lane >= Layer::shared_slices) continue;
-      shared_.slot_experts[token * Layer::slots_per_token + Layer::top_k + lane] = Layer::local_experts + lane;
-      shared_.slot_weights[token * Layer::slots_per_token + Layer::top_k + lane] = weight;
+    const int token = warps - 1 - warp_index();
+    if (!G::up && Layer::shared_slices > 0 && token < args_.tokens) {
+      const float weight = shared_weight<Layer>(args_, token);
+      if (lane < Layer::shared_slices)
+        shared_.slot_weights[token * Layer::slots_per_token + Layer::top_k + lane] = weight;
     }
-    ptx::sync_block();
   }
 
   MOEJIT_DEVICE void list_distinct_experts() {
@@ -219,19 +236,19 @@ class FewGemm {
 
   /// Leaves each warp's sums in shared memory.
   MOEJIT_DEVICE void multiply() {
-    const auto token_of_sum = [](int i) { return i / 4 * 8 + 2 * (lane_index() % 4) + i % 2; };
-    float totals[Shape::rows / 16][4 * token_blocks] = {};
+    const auto token_of_sum = [](int i) { return 2 * (lane_index() % 4) + i % 2; };
+    float totals[Shape::rows / 16][4] = {};
     const WarpMma<G> mma(args_);
     int stage = 0;
     MOEJIT_NO_UNROLL
     for (int piece = warp_index(); piece < pieces_; piece += warps) {
       const int index = piece / pieces_per_expert;
       const int expert = expert_at(index);
-      float sums[Shape::rows / 16][4 * token_blocks] = {};
+      float sums[Shape::rows / 16][4] = {};
       ptx::wait_for_copies<stages - 1>();
       ptx::sync_warp();
       with_storage<G>(expert, [&](auto storage) {
-        mma.multiply(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0, 8 * token_blocks, [] {});
+        mma.multiply(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0, 8, [] {});
       });
       ptx::sync_warp();
       if constexpr (stages * warps < most_experts * pieces_per_expert) {
@@ -244,7 +261,7 @@ class FewGemm {
 
       // The column of a token that did not choose this expert holds stale bits, so it is skipped, not scaled by zero.
       MOEJIT_UNROLL
-      for (int i = 0; i < 4 * token_blocks; ++i) {
+      for (int i = 0; i < 4; ++i) {
         const SortedRow use = shared_.uses[index][token_of_sum(i) % Shape::tokens];
         const float factor = G::up ? 1.0F : G::factor(expert, use.weight);
         MOEJIT_UNROLL
@@ -255,8 +272,8 @@ class FewGemm {
     MOEJIT_UNROLL
     for (int m = 0; m < Shape::rows / 16; ++m) {
       MOEJIT_UNROLL
-      for (int i = 0; i < 4 * token_blocks; ++i) {
-        shared_.of_warp[warp_index()].sums[token_of_sum(i)][16 * m + i / 2 % 2 * 8 + lane_index() / 4] = totals[m][i];
+      for (int i = 0; i < 4; ++i) {
+        shared_.of_warp[warp_index()].sums[token_of_sum(i)][16 * m + i / 2 * 8 + lane_index() / 4] = totals[m][i];
       }
     }
     ptx::sync_block();

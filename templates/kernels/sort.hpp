@@ -25,10 +25,12 @@ class Sorter {
     MOEJIT_NO_UNROLL
     for (int token = first_token_ + warp_index(); token < end_token_; token += Shape::threads / 32) {
       const int slot = token * Layer::slots_per_token + lane;
-      const Choice choice = choose<Layer, true>(args, token);
+      TokenRouter<Layer> router(args, token);
+      const int id = router.select();
+      const float routed_weight = router.weigh(id);
       if (lane < Layer::top_k) {
-        count_slot(slot, local_expert<Layer>(args, choice.id), choice.weight);
-        report_choice(args, token, choice);
+        count_slot(slot, local_expert<Layer>(args, id), routed_weight);
+        report_choice(args, token, id, routed_weight);
       }
       const float weight = shared_weight<Layer>(args, token);
       if (lane < Layer::shared_slices) count_slot(slot + Layer::top_k, Layer::local_experts + lane, weight);

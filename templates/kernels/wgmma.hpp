@@ -20,7 +20,7 @@ class WgmmaLayer {
         ptx::init_barrier(&shared.empty[stage], multiplying_warps);
       }
       ptx::init_barrier(&shared.activations_stored, multiplying_warps);
-      shared.queue.init(multiplying_warps);
+      shared.queue.init(32 * multiplying_warps + token_threads + 1);
       ptx::fence_async_proxy();
     }
     warm_l2(params.args);
@@ -212,7 +212,6 @@ class WgmmaLayer {
         stored_parity ^= 1;
         if constexpr (quantizes) quantize_activations(params, job, warp);
       }
-      shared.queue.finish(position);
     });
   }
 

@@ -10,6 +10,13 @@ MOEJIT_DEVICE float silu(float x) { return x * sigmoid(x); }
 /// (1 + tanh(y)) / 2 is sigmoid(2y), which keeps its precision where x is very negative.
 MOEJIT_DEVICE float gelu_tanh(float x) { return x * sigmoid(x * (1.0F + 0.044715F * x * x), 1.5957691216057308F); }
 
+/// 4 tanh(x / 4) sigmoid(x) 25 tanh(up / 25). With t = tanh(x / 4), the sigmoid is (1 + t)^2 / (2 + 2 t^2), which
+/// spares the special function unit, the epilogue's bound, one of four calls.
+MOEJIT_DEVICE float situ(float x, float up) {
+  const float t = ptx::fast_tanh(x * 0.25F);
+  return t * (1.0F + t) * (1.0F + t) * ptx::fast_reciprocal(0.02F + 0.02F * t * t) * ptx::fast_tanh(up * 0.04F);
+}
+
 // Unlike fminf and fmaxf these keep a NaN, so that a bad row does not pass for a good one.
 MOEJIT_DEVICE float at_most(float x, float limit) { return ptx::min_or_nan(x, limit); }
 MOEJIT_DEVICE float at_least(float x, float limit) { return -ptx::min_or_nan(-x, -limit); }
@@ -26,7 +33,7 @@ MOEJIT_DEVICE float activate(float x, float up) {
       return at_most(x, limit) * sigmoid(at_most(x, limit), Layer::activation_alpha) * (within(up, limit) + 1.0F);
     case Activation::swiglu_clamp: return silu(at_most(x, limit)) * within(up, limit);
     case Activation::swiglu_step: return at_most(silu(x), limit) * within(up, limit);
-    case Activation::situ: return 100.0F * ptx::fast_tanh(x * 0.25F) * sigmoid(x) * ptx::fast_tanh(up * 0.04F);
+    case Activation::situ: return situ(x, up);
     case Activation::relu2: return at_least(x, 0.0F) * x;
     case Activation::gelu: return 0.5F * x * (1.0F + erff(x * 0.7071067811865476F));
     case Activation::gelu_tanh: return gelu_tanh(x);

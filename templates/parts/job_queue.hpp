@@ -43,10 +43,10 @@ class JobQueue {
   static constexpr int up_tiles = Gemm<Layer, true>::weight_tiles(Shape::rows);
   static constexpr int down_tiles = Gemm<Layer, false>::weight_tiles(Shape::rows);
 
-  MOEJIT_DEVICE void init(int finishing_warps) {
+  MOEJIT_DEVICE void init(int working_threads) {
     for (int i = 0; i < Shape::jobs; ++i) {
-      ptx::init_barrier(&posted_[i], 1);
-      ptx::init_barrier(&finished_[i], finishing_warps);
+      ptx::init_barrier(&posted_[i], 32);
+      ptx::init_barrier(&finished_[i], working_threads);
     }
     ptx::init_barrier(&wanted_, 1);
   }
@@ -73,7 +73,7 @@ class JobQueue {
       for (int line = 0; line < Shape::tokens; line += 32) {
         if (line + lane < Shape::tokens) rows_[position.index][line + lane] = rows[line / 32];
       }
-      arrive_as_warp(&posted_[position.index]);
+      ptx::arrive(&posted_[position.index]);
 
       // A release stalls until the stores before it have landed, so this warp makes it for the ones that multiply.
       if (unreported != nullptr) {
@@ -95,6 +95,7 @@ class JobQueue {
       const Job job = jobs_[position.index];
       if (job.kind == JobKind::stop) return;
       work(job, position);
+      ptx::arrive(&finished_[position.index]);
     }
   }
 
@@ -102,9 +103,6 @@ class JobQueue {
 
   /// One thread calls this once in each job, as late as it can without starving the block.
   MOEJIT_DEVICE void ask_for_next() { ptx::arrive(&wanted_); }
-
-  /// Every warp that multiplies calls this after its stores.
-  MOEJIT_DEVICE void finish(Position position) { arrive_as_warp(&finished_[position.index]); }
 
   static MOEJIT_DEVICE void wait_for_activations(const Params& params, const Job& job) {
     ptx::wait_for_count(&params.scratch.tiles[job.position.row_tile].finished_up_tiles, up_tiles);

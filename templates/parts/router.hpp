@@ -7,45 +7,21 @@
 
 namespace moejit::device {
 
-struct Choice {
-  int id;
-  float weight;
-};
-
+/// Takes the caller's ids and weights where there are any. A kernel can act on the ids before it asks for the weights.
 template <class Layer>
 class TokenRouter {
  public:
-  MOEJIT_DEVICE TokenRouter(const Args& args, int token) : args_(args), token_(token) {
-    logits_.load(args.logits, token);
-    if constexpr (Layer::selection_bias) bias_.load(args.selection_bias, 0);
-    if constexpr (softmax_sees_all && Layer::selection_bias) prepare_softmax();
-  }
+  MOEJIT_DEVICE TokenRouter(const Args& args, int token) : args_(args), token_(token) {}
 
   /// Only the first `rounds` choices are found.
-  [[nodiscard]] MOEJIT_DEVICE int select(int rounds) const { return Layer::hash_routing ? look_up() : rank(rounds); }
-
-  [[nodiscard]] MOEJIT_DEVICE int look_up() const {
-    const int word = load_index(args_.token_ids, token_, 0);
-    const bool exists = lane_index() < Layer::top_k && is_index(word, args_.vocabulary);
-    return exists ? load_index(args_.hash_table, word, lane_index()) : -1;
-  }
-
-  [[nodiscard]] MOEJIT_DEVICE int rank(int rounds) const {
-    // Every score rises with its logit, so without a bias the logits themselves can be ranked.
-    u32 keys[per_lane];
-    MOEJIT_UNROLL
-    for (int i = 0; i < per_lane; ++i) {
-      keys[i] = Row::exists(i) ? key_of(Layer::selection_bias ? score(logits_[i]) + bias_[i] : logits_[i]) : 0;
-    }
-    if constexpr (Layer::top_groups < Layer::groups) {
-      keep_best_groups<Layer::groups, Layer::experts / Layer::groups, Layer::top_groups,
-                       kind == Router::sigmoid_grouped>(keys);
-    }
-    if (!Layer::selection_bias && logits_.type != Type::fp32) return top_k_of_short_keys(keys, rounds);
-    return top_k_of_keys(keys, rounds);
+  [[nodiscard]] MOEJIT_DEVICE int select(int rounds = Layer::top_k) {
+    if (args_.ids.data != nullptr) return load_index(args_.ids, token_, smaller(lane_index(), Layer::top_k - 1));
+    logits_.load(args_.logits, token_);
+    return Layer::hash_routing ? look_up() : rank(rounds);
   }
 
   [[nodiscard]] MOEJIT_DEVICE float weigh(int id) {
+    if (args_.ids.data != nullptr) return load_float(args_.weights, token_, smaller(lane_index(), Layer::top_k - 1));
     const bool chosen = lane_index() < Layer::top_k && is_index(id, Layer::experts);
     const float logit = chosen ? load_float(args_.logits, token_, id) : 0.0F;
     float scale = Layer::routed_scale;
@@ -75,6 +51,29 @@ class TokenRouter {
   static constexpr bool softmax_sees_all = score_kind == Score::softmax && kind != Router::sparsemixer &&
                                            (!normalizes || kind == Router::softmax_bias || Layer::hash_routing);
 
+  [[nodiscard]] MOEJIT_DEVICE int look_up() const {
+    const int word = load_index(args_.token_ids, token_, 0);
+    const bool exists = lane_index() < Layer::top_k && is_index(word, args_.vocabulary);
+    return exists ? load_index(args_.hash_table, word, lane_index()) : -1;
+  }
+
+  /// Every score rises with its logit, so without a bias the logits themselves can be ranked.
+  [[nodiscard]] MOEJIT_DEVICE int rank(int rounds) {
+    Row bias;
+    if constexpr (Layer::selection_bias) bias.load(args_.selection_bias, 0);
+    if constexpr (softmax_sees_all && Layer::selection_bias) prepare_softmax();
+    u32 keys[per_lane];
+    MOEJIT_UNROLL
+    for (int i = 0; i < per_lane; ++i) {
+      keys[i] = Row::exists(i) ? key_of(Layer::selection_bias ? score(logits_[i]) + bias[i] : logits_[i]) : 0;
+    }
+    if constexpr (Layer::top_groups < Layer::groups) {
+      keep_best_groups<Layer::groups, Layer::experts / Layer::groups, Layer::top_groups,
+                       kind == Router::sigmoid_grouped>(keys);
+    }
+    return top_k(keys, rounds, !Layer::selection_bias && logits_.type != Type::fp32);
+  }
+
   MOEJIT_DEVICE void prepare_softmax() {
     u32 keys[per_lane];
     MOEJIT_UNROLL
@@ -89,7 +88,16 @@ class TokenRouter {
   [[nodiscard]] MOEJIT_DEVICE float score(float logit) const {
     if constexpr (score_kind == Score::softmax) return exponential(logit - largest_logit_) * softmax_scale_;
     if constexpr (score_kind == Score::sigmoid) return sigmoid(logit);
-    return ptx::fast_sqrt(fmaxf(logit, 0.0F) + log1pf(exponential(-fabsf(logit))));
+    return ptx::fast_sqrt(fmaxf(logit, 0.0F) + log_of_one_plus(exponential(-fabsf(logit))));
+  }
+
+  /// For x from 0 to 1: the series of 2 atanh(x / (2 + x)), to fp32's precision, without the library's branches.
+  static MOEJIT_DEVICE float log_of_one_plus(float x) {
+    const float s = x * ptx::fast_reciprocal(2.0F + x);
+    float sum = 0.0F;
+    MOEJIT_UNROLL
+    for (int power = 13; power > 0; power -= 2) sum = sum * (s * s) + 2.0F / static_cast<float>(power);
+    return s * sum;
   }
 
   static MOEJIT_DEVICE float divisor(float sum) {
@@ -122,28 +130,15 @@ class TokenRouter {
   const Args& args_;
   int token_;
   Row logits_;
-  Row bias_;
   float largest_logit_ = 0.0F;
   float softmax_scale_ = 1.0F;
 };
 
-/// The caller's choice where there is one, else the router's. A kernel that needs only ids may stop after `rounds`.
-template <class Layer, bool Weighted>
-MOEJIT_DEVICE Choice choose(const Args& args, int token, int rounds = Layer::top_k) {
-  if (args.ids.data != nullptr) {
-    const int column = smaller(lane_index(), Layer::top_k - 1);
-    return {load_index(args.ids, token, column), Weighted ? load_float(args.weights, token, column) : 0.0F};
-  }
-  TokenRouter<Layer> router(args, token);
-  const int id = router.select(Weighted ? Layer::top_k : rounds);
-  return {id, Weighted ? router.weigh(id) : 0.0F};
-}
-
 /// For lanes below top_k.
-MOEJIT_DEVICE void report_choice(const Args& args, int token, Choice choice) {
-  if (args.chosen_ids.data != nullptr) store_index(args.chosen_ids, token, lane_index(), choice.id);
+MOEJIT_DEVICE void report_choice(const Args& args, int token, int id, float weight) {
+  if (args.chosen_ids.data != nullptr) store_index(args.chosen_ids, token, lane_index(), id);
   if (args.chosen_weights.data != nullptr) {
-    static_cast<float*>(args.chosen_weights.data)[token * args.chosen_weights.stride + lane_index()] = choice.weight;
+    static_cast<float*>(args.chosen_weights.data)[token * args.chosen_weights.stride + lane_index()] = weight;
   }
 }
 

@@ -22,30 +22,11 @@ MOEJIT_DEVICE u32 largest_key(const u32 (&keys)[N]) {
   return ptx::warp_max(best);
 }
 
-// In both forms keys[i] belongs to index 32 * i + lane, and lane r gets the r-th best index, ties to the lower one.
+// keys[i] belongs to index 32 * i + lane, and lane r gets the r-th best index, ties to the lower one.
 
-/// For keys of 16-bit floats, whose low bits are free to hold the index: one reduction a round, and nothing to remove.
+/// Two reductions a round.
 template <int N>
-MOEJIT_DEVICE int top_k_of_short_keys(u32 (&keys)[N], int rounds) {
-  constexpr u32 index_mask = 2047;
-  MOEJIT_UNROLL
-  for (int i = 0; i < N; ++i) keys[i] = (keys[i] | index_mask) - (32 * i + lane_index());
-  u32 winner = 0;
-  u32 mine = index_mask;
-  MOEJIT_NO_UNROLL
-  for (int round = 0; round < rounds; ++round) {
-    // Subtracting the last winner wraps the keys below it round to the top, in order.
-    u32 wrapped[N];
-    MOEJIT_UNROLL
-    for (int i = 0; i < N; ++i) wrapped[i] = keys[i] - winner;
-    winner += largest_key(wrapped);
-    if (round == lane_index()) mine = winner;
-  }
-  return static_cast<int>(~mine & index_mask);
-}
-
-template <int N>
-MOEJIT_DEVICE int top_k_of_keys(u32 (&keys)[N], int rounds) {
+MOEJIT_DEVICE int top_k_by_whole_keys(u32 (&keys)[N], int rounds) {
   int mine = 0;
   MOEJIT_NO_UNROLL
   for (int round = 0; round < rounds; ++round) {
@@ -63,6 +44,32 @@ MOEJIT_DEVICE int top_k_of_keys(u32 (&keys)[N], int rounds) {
     if (round == lane_index()) mine = winner;
   }
   return mine;
+}
+
+/// With the index in place of a key's low bits, a round is one reduction. The keys of 16-bit floats lose nothing by it.
+/// Others are ranked one round further, and again by whole keys if two neighbours differed only in the lost bits.
+template <int N>
+MOEJIT_DEVICE int top_k(u32 (&keys)[N], int rounds, bool short_floats) {
+  constexpr u32 index_mask = N <= 2 ? 63 : N <= 8 ? 255 : N <= 16 ? 511 : 2047;
+  u32 tagged[N];
+  MOEJIT_UNROLL
+  for (int i = 0; i < N; ++i) tagged[i] = (keys[i] | index_mask) - (32 * i + lane_index());
+  u32 winner = 0;
+  u32 mine = index_mask;
+  bool doubtful = false;
+  MOEJIT_NO_UNROLL
+  for (int round = 0; round < rounds + (short_floats ? 0 : 1); ++round) {
+    // Subtracting the last winner wraps the keys below it round to the top, in order.
+    u32 wrapped[N];
+    MOEJIT_UNROLL
+    for (int i = 0; i < N; ++i) wrapped[i] = tagged[i] - winner;
+    const u32 next = winner + largest_key(wrapped);
+    doubtful |= (next ^ winner) <= index_mask;
+    winner = next;
+    if (round == lane_index()) mine = winner;
+  }
+  if (doubtful && !short_floats) return top_k_by_whole_keys(keys, rounds);
+  return static_cast<int>(~mine & index_mask);
 }
 
 /// Clears the keys outside the best `Kept` of `Groups` runs of `Size` indices. A group's score is its best value, or

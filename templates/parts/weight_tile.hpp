@@ -75,8 +75,8 @@ class PlainTile : public TileRows<G, Rows, Depth, Run> {
       const int more_k = S::transposed ? static_cast<int>(more) : 0;
       const bool inside = (!Base::ragged_columns || Base::template column_of<S>(more_rows) < columns_left) &&
                           (!Base::ragged_depth || k + more_k < window.depth);
-      ptx::copy_async(tile.at(line + more % 8, chunk), tile.offset_of(more), source + offset_of(more_rows, 0, more_k),
-                      inside, policy);
+      ptx::copy_async<(!S::transposed && chunks < 16)>(tile.at(line + more % 8, chunk), tile.offset_of(more),
+                                                       source + offset_of(more_rows, 0, more_k), inside, policy);
     }
   }
 
@@ -145,7 +145,8 @@ class PackedTile : public TileRows<G, Rows, Depth, Packing::rows> {
         const bool inside =
             (!Base::ragged_columns || column < window.columns) && (!Base::ragged_depth || offset < bytes_left);
         if (offset + 512 > run_bytes && offset + lane_offset >= run_bytes) break;
-        ptx::copy_async(reinterpret_cast<u8*>(units_[block]) + lane_offset, offset, source + offset, inside, policy);
+        ptx::copy_async<true>(reinterpret_cast<u8*>(units_[block]) + lane_offset, offset, source + offset, inside,
+                              policy);
       }
     }
   }

@@ -26,12 +26,20 @@ MOEJIT_DEVICE u32 opaque_shared_address(void* shared) {
 }
 
 /// Copies to `offset` bytes past `shared`. Where `inside` is false it writes zeros and does not read `global`.
-/// L2 fetches 256 bytes at a time, which DRAM delivers 5% faster than scattered lines.
+/// With `Widen`, L2 fetches 256 bytes at a time, which DRAM delivers 5% faster than scattered lines.
+template <bool Widen>
 MOEJIT_DEVICE void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
-                   opaque_shared_address(shared) + offset),
-               "l"(global), "r"(inside ? 16 : 0), "l"(policy)
-               : "memory");
+#define MOEJIT_COPY(suffix)                                                              \
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint" suffix                         \
+               " [%0], [%1], 16, %2, %3;" ::"r"(opaque_shared_address(shared) + offset), \
+               "l"(global), "r"(inside ? 16 : 0), "l"(policy)                            \
+               : "memory")
+  if constexpr (Widen) {
+    MOEJIT_COPY(".L2::256B");
+  } else {
+    MOEJIT_COPY(".L2::128B");
+  }
+#undef MOEJIT_COPY
 }
 
 /// The same from `row * stride_bytes` past `global`. For a negative row it does nothing.
