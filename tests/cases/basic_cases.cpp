@@ -1,9 +1,8 @@
 // The plain layer in every form that a call can take. These cases share their kernels.
 #include <gtest/gtest.h>
 
-#include <cstring>
+#include <cmath>
 
-#include "reference/layer.hpp"
 #include "tests/cases/table.hpp"
 
 namespace moejit::cases {
@@ -44,18 +43,6 @@ void check_one_busy_expert(const Layer& layer) {
   layer.check(call);
 }
 
-void check_bits_ignore_stale_buffers(const Layer& layer) {
-  for (const int tokens : {1, 33}) {
-    Call call = layer.call(tokens);
-    const Call first = layer.check(call);
-    for (const unsigned char byte : {0x7F, 0x00}) {
-      call.workspace_byte = byte;
-      std::ranges::fill(call.output.bytes, byte);
-      expect_same_bits(layer.run(call).output, first.output, first.output.rows);
-    }
-  }
-}
-
 /// With gates of 32 the SiLU is the identity, and every sum is a small multiple of 32 that no rounding changes.
 void check_small_integers_are_exact(const Layer& layer) {
   const Spec& spec = layer.program.spec;
@@ -71,10 +58,10 @@ void check_small_integers_are_exact(const Layer& layer) {
     call.gate_up.set(row, 0, 32);
   }
   const Call result = layer.check(call);
-  for (int row = 0; row < call.input.rows; ++row) {
-    std::vector<double> exact = reference::output_rows(spec, call.host_args(), {&row, 1}, std::memcpy).front();
+  for (int row = 0; std::vector<double> & exact : call.expected()) {
     for (double& value : exact) value = std::round(value);
     ASSERT_EQ(result.output.row(row), exact) << "in row " << row;
+    ++row;
   }
 }
 
@@ -85,6 +72,12 @@ void add_pipeline_cases(Table& table) {
             check);
   table.add("LongIntermediate", {.experts = 3, .top_k = 2, .hidden = 136, .intermediate = 1160, .dtype = DType::fp16},
             40, each_family, check);
+  table.add("LongHidden",
+            {.experts = 2, .top_k = 2, .hidden = 2880, .intermediate = 40, .weights = WeightFormat::mxfp4}, 20,
+            each_family, check);
+  table.add("LongIntermediate",
+            {.experts = 2, .top_k = 2, .hidden = 80, .intermediate = 1424, .weights = WeightFormat::fp8_block}, 20,
+            each_family, check);
   table.add("ManyTokens", {.experts = 20, .top_k = 3, .hidden = 64, .intermediate = 32}, 1100, sorting_families, check);
 }
 
@@ -99,12 +92,28 @@ void add_schedule_cases(Table& table) {
   const auto check_each = [](const std::vector<Layer>& layers) {
     for (const Layer& layer : layers) layer.check(layer.call(layer.max_tokens));
   };
-  table.add("EveryTileHeight", {.experts = 72, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted},
-            2240, sorting_families, check_every_tile_height);
+  constexpr Spec sorted{.experts = 72, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted};
+  table.add("EveryTileHeight", sorted, 2240, sorting_families, check_every_tile_height);
+  // Each of these has wgmma instructions of its own.
+  for (const WeightFormat format : {WeightFormat::int4, WeightFormat::fp8_channel}) {
+    table.add("EveryTileHeight", with_format(sorted, format), 2240, {wgmma}, check_every_tile_height);
+  }
   table.cases.push_back({"DefaultConfigs", stream, default_layers, check_each});
 }
 
 }  // namespace
+
+void check_bits_ignore_stale_buffers(const Layer& layer) {
+  for (const int tokens : {1, 33}) {
+    Call call = layer.call(tokens);
+    const Call first = layer.check(call);
+    for (const unsigned char byte : {0x7F, 0x00}) {
+      call.workspace_byte = byte;
+      std::ranges::fill(call.output.bytes, byte);
+      expect_same_bits(layer.run(call).output, first.output, first.output.rows);
+    }
+  }
+}
 
 void add_basic_cases(Table& table) {
   table.add("Plain", plain, plain_tokens, each_family_and_target, check_token_counts);
@@ -116,11 +125,19 @@ void add_basic_cases(Table& table) {
   table.add("SmallIntegers", plain, plain_tokens, each_family_and_target, check_small_integers_are_exact);
   add_pipeline_cases(table);
   add_schedule_cases(table);
-  table.add("Sanitizer",
-            {.experts = 5, .top_k = 2, .hidden = 328, .intermediate = 72, .down_bias = true, .shared_intermediate = 40},
-            plain_tokens, each_family_and_target, [](const Layer& layer) {
-              for (const int tokens : {3, plain_tokens}) layer.check(layer.call(tokens, {.residual = true}));
-            });
+  constexpr Spec sanitized{.experts = 5,
+                           .top_k = 2,
+                           .hidden = 328,
+                           .intermediate = 72,
+                           .down_bias = true,
+                           .shared_intermediate = 40,
+                           .zero_points = true};
+  for (const WeightFormat format : {WeightFormat::native, WeightFormat::int4, WeightFormat::fp8_block}) {
+    table.add("Sanitizer", with_format(sanitized, format), plain_tokens,
+              format == WeightFormat::native ? each_family_and_target : each_family, [](const Layer& layer) {
+                for (const int tokens : {3, plain_tokens}) layer.check(layer.call(tokens, {.residual = true}));
+              });
+  }
 }
 
 }  // namespace moejit::cases

@@ -1,10 +1,13 @@
 #include "tests/cases/call.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <random>
 
 #include "codegen/spec.hpp"
+#include "reference/number.hpp"
+#include "tests/cases/weights.hpp"
 
 namespace moejit::cases {
 namespace {
@@ -46,7 +49,7 @@ class Generator {
   std::mt19937_64 random_;
 };
 
-void add_experts(Call& call, double gain, Generator& random) {
+void add_experts(Call& call, const Form& form, Generator& random) {
   const Spec& spec = call.spec;
   const auto matrices = [&](int count, int outputs, int inputs, double scale, bool transposed) {
     return random.normal(spec.dtype, count * (transposed ? inputs : outputs), transposed ? outputs : inputs,
@@ -54,14 +57,64 @@ void add_experts(Call& call, double gain, Generator& random) {
   };
   const int experts = codegen::local_experts(spec);
   const int halves = codegen::is_gated(spec) ? 2 : 1;
-  call.gate_up = matrices(experts, halves * spec.intermediate, spec.hidden, gain, spec.transposed);
-  call.down = matrices(experts, spec.hidden, spec.intermediate, 1 / gain, spec.transposed);
+  const double gain = form.gain;
+  if (spec.weights == WeightFormat::native) {
+    call.gate_up = matrices(experts, halves * spec.intermediate, spec.hidden, gain, spec.transposed);
+    call.down = matrices(experts, spec.hidden, spec.intermediate, 1 / gain, spec.transposed);
+  } else {
+    randomize_quantized_weights(call, form);
+  }
   if (spec.gate_up_bias) call.gate_up_bias = random.normal(spec.dtype, experts, halves * spec.intermediate, 0.5);
   if (spec.down_bias) call.down_bias = random.normal(spec.dtype, experts, spec.hidden, 0.5);
-  if (spec.shared_intermediate == 0) return;
-  call.shared_gate_up = matrices(1, halves * spec.shared_intermediate, spec.hidden, gain, false);
-  call.shared_down = matrices(1, spec.hidden, spec.shared_intermediate, 1 / gain, false);
-  if (spec.shared_gate) call.shared_gate = matrices(1, 1, spec.hidden, 1, false);
+  if (spec.shared_intermediate > 0 && spec.weights == WeightFormat::native) {
+    call.shared_gate_up = matrices(1, halves * spec.shared_intermediate, spec.hidden, gain, false);
+    call.shared_down = matrices(1, spec.hidden, spec.shared_intermediate, 1 / gain, false);
+  }
+  if (spec.shared_gate) call.shared_gate = matrices(1, 1, spec.hidden, 1 / form.input_size(), false);
+}
+
+void add_format_options(Call& call, const Form& form, Generator& random) {
+  const Spec& spec = call.spec;
+  const int experts = codegen::local_experts(spec);
+  if (spec.smoothing) call.smoothing = random.normal(DType::fp32, experts, spec.intermediate, 0.25, 1);
+  if (spec.act_order) {
+    call.input_order = random.distinct(DType::int32, experts, spec.hidden, spec.hidden);
+    call.input_order.set(0, 1, -1);
+    call.input_order.set(experts - 1, 2, spec.hidden);
+  }
+  if (!spec.static_scales) return;
+  // Each clamps a few values in a hundred.
+  call.input_scale = call.activation_scale = Tensor(DType::fp32, 1, 1);
+  call.input_scale.fill_rows({2.1875 * form.input_size() / largest_code(spec)});
+  call.activation_scale.fill_rows({form.gain * (codegen::is_gated(spec) ? 2 : 1.5) / largest_code(spec)});
+}
+
+/// The scale of each `span` columns of each row: the static one, or what takes their peak to the largest code.
+Tensor scales_of(const Call& call, const Tensor& values, int span) {
+  Tensor scales(DType::fp32, values.rows, codegen::ceil_div(values.columns, span),
+                values.stride > values.columns ? 3 : 0);
+  scales.fill([&](int row, int block) {
+    if (call.spec.static_scales) return call.input_scale.get(0, 0);
+    double peak = 0;
+    for (int k = block * span; k < std::min((block + 1) * span, values.columns); ++k) {
+      peak = std::max(peak, std::abs(values.get(row, k)));
+    }
+    return peak / largest_code(call.spec);
+  });
+  return scales;
+}
+
+/// With three bits in a scale, each product with an e4m3 code fits bf16.
+void move_to_e4m3_grid(const Call& call, Tensor& values) {
+  const Tensor scales = scales_of(call, values, device::scale_block);
+  values.fill([&](int row, int k) {
+    const double exact = scales.get(row, k / device::scale_block);
+    const double step = std::ldexp(1, std::ilogb(exact) - 2);
+    const double scale = std::floor(exact / step) * step;
+    const double value = values.get(row, k);
+    const bool left_to_clamp = call.spec.static_scales && std::abs(value) > reference::largest_e4m3 * scale;
+    return left_to_clamp ? value : reference::from_e4m3(reference::to_e4m3(value / scale)) * scale;
+  });
 }
 
 void add_routing(Call& call, int tokens, const Form& form, Generator& random) {
@@ -99,13 +152,29 @@ void add_routing(Call& call, int tokens, const Form& form, Generator& random) {
 
 Call::Call(const Spec& spec, int tokens, const Form& form) : spec(spec) {
   Generator random(form.seed);
-  add_experts(*this, form.gain, random);
+  add_experts(*this, form, random);
+  add_format_options(*this, form, random);
   add_routing(*this, tokens, form, random);
   const int padding = form.padded ? 8 : 0;
-  input = random.normal(spec.dtype, tokens, spec.hidden, 1, 0, padding);
+  Tensor values = random.normal(spec.dtype, tokens, spec.hidden, form.input_size(), 0, padding);
+  if (device::is_fp8(codegen::packing_of(spec).format) && !form.rough_input) move_to_e4m3_grid(*this, values);
+  set_input(values);
   if (form.residual && spec.layout == Layout::tokens)
     residual = random.normal(spec.dtype, tokens, spec.hidden, 0.5, 0, 2 * padding);
   output = Tensor(spec.dtype, tokens, spec.hidden, 3 * padding);
+}
+
+void Call::set_input(const Tensor& values) {
+  if (!spec.quantized_input) {
+    input = values;
+    return;
+  }
+  const int span = spec.weights == WeightFormat::fp8_block ? device::scale_block : spec.hidden;
+  const Tensor row_scales = scales_of(*this, values, span);
+  if (!spec.static_scales) input_scales = row_scales;
+  input = Tensor(spec.weights == WeightFormat::int8_w8a8 ? DType::int8 : DType::e4m3, values.rows, values.columns,
+                 2 * (values.stride - values.columns));
+  input.fill([&](int row, int k) { return values.get(row, k) / row_scales.get(row, k / span); });
 }
 
 device::Args Call::args(const Place& place) {
@@ -118,12 +187,13 @@ device::Args Call::args(const Place& place) {
   const auto numbers = [&](const char* name, Tensor& tensor, bool is_output = false) {
     return static_cast<device::u16*>(at(name, tensor, is_output));
   };
+  const auto floats = [&](const char* name, Tensor& tensor) { return static_cast<const float*>(at(name, tensor)); };
   const device::Rows output_rows{numbers("output", output, true), output.stride};
   return {.tokens = input.rows,
           .logits = table("logits", logits),
           .ids = table("ids", ids),
           .weights = table("weights", weights),
-          .input = {numbers("input", input), input.stride},
+          .input = {numbers("input", input), input.stride / (spec.quantized_input ? 2 : 1)},
           .output = output_rows,
           .residual = residual_is_output ? output_rows : device::Rows{numbers("residual", residual), residual.stride},
           .gate_up = numbers("gate_up", gate_up),
@@ -139,6 +209,13 @@ device::Args Call::args(const Place& place) {
           .hash_table = table("hash_table", hash_table),
           .vocabulary = hash_table.rows,
           .expert_map = static_cast<int*>(at("expert_map", expert_map)),
+          .scales = {floats("gate_up's scales", scales[0]), floats("down's scales", scales[1])},
+          .shared_scales = {floats("shared_gate_up's scales", scales[2]), floats("shared_down's scales", scales[3])},
+          .input_scale = floats("input_scale", input_scale),
+          .activation_scale = floats("activation_scale", activation_scale),
+          .input_scales = table("input_scales", input_scales),
+          .smoothing = floats("smoothing", smoothing),
+          .input_order = static_cast<int*>(at("input_order", input_order)),
           .counts = static_cast<int*>(at("counts", counts)),
           .batch_rows = spec.layout == Layout::batched ? input.rows / codegen::local_experts(spec) : 0,
           .chosen_ids = table("chosen_ids", chosen_ids, true),
@@ -147,6 +224,12 @@ device::Args Call::args(const Place& place) {
 
 device::Args Call::host_args() {
   return args([](const char*, Tensor& tensor, bool) { return tensor.bytes.data(); });
+}
+
+std::vector<std::vector<double>> Call::expected(reference::Activations activations) {
+  std::vector<int> rows(input.rows);
+  std::iota(rows.begin(), rows.end(), 0);
+  return reference::output_rows(spec, host_args(), rows, std::memcpy, activations);
 }
 
 }  // namespace moejit::cases

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "tests/cases/table.hpp"
+#include "tests/cases/weights.hpp"
 
 namespace moejit::cases {
 namespace {
@@ -21,34 +22,25 @@ void expect_choice(const Call& result, const std::vector<double>& ids, const std
 
 /// Gives every expert this gate and this up, and an output that is `down` times the activation.
 Call constant_experts(const Layer& layer, double gate, double up, double down, const std::vector<double>& weights) {
-  const int width = layer.program.spec.intermediate;
   Call call = layer.call(4, {.supplied_ids = true});
   call.weights.fill_rows(weights);
-  call.input.fill_rows({1});
-  call.gate_up.fill([&](int row, int column) { return column > 0 ? 0 : row / width % 2 == 0 ? gate : up; });
-  call.down.fill([&](int, int column) { return column == 0 ? down : 0; });
+  call.input.fill_rows({gate, up});
+  set_weights(call, Gemm::gate_up, [](const Position& at) { return at.k == at.half ? 1 : 0; });
+  set_weights(call, Gemm::down, [&](const Position& at) { return at.k == 0 ? down : 0; });
   return call;
 }
 
 void add_arithmetic_cases(Table& table) {
   Spec spec{.experts = 4, .top_k = 2, .hidden = 128, .intermediate = 128, .routed_scale = 2.5F};
-  const auto check_scale = [](const Layer& layer) {
-    Call call = layer.call(4);
-    call.logits.fill_rows({2, 1, 0, -1});
-    expect_choice(layer.check(call), {0, 1},
-                  call.spec.renormalize ? std::vector{1.828, 0.672} : std::vector{1.610, 0.592});
-  };
   spec.activation = Activation::swiglu_clamp;
   spec.activation_limit = 10;
-  table.add("RoutedScaleRenormalized", spec, failure_tokens, each_family, check_scale);
-  table.add("Clamp", spec, failure_tokens, each_family, [](const Layer& layer) {
-    EXPECT_THAT(layer.check(constant_experts(layer, 20, -20, 1, {1, 0})).output.row(0), Each(DoubleNear(-100, 0.5)));
-  });
+  table.add("RoutedScaleRenormalized", spec, failure_tokens, each_family, check_routed_scale);
+  table.add("Clamp", spec, failure_tokens, each_family, check_clamp);
 
   spec.renormalize = false;
   spec.activation = Activation::swiglu;
   spec.dtype = DType::fp16;
-  table.add("RoutedScale", spec, failure_tokens, each_family, check_scale);
+  table.add("RoutedScale", spec, failure_tokens, each_family, check_routed_scale);
   table.add("ExpertOutputPastFp16", spec, failure_tokens, each_family, [](const Layer& layer) {
     EXPECT_THAT(layer.check(constant_experts(layer, 20, 50, 100, {0.1, 0})).output.row(0), Each(DoubleNear(1e4, 10)));
   });
@@ -143,6 +135,17 @@ void add_odd_shape_cases(Table& table) {
 
 }  // namespace
 
+void check_routed_scale(const Layer& layer) {
+  Call call = layer.call(4);
+  call.logits.fill_rows({2, 1, 0, -1});
+  expect_choice(layer.check(call), {0, 1},
+                call.spec.renormalize ? std::vector{1.828, 0.672} : std::vector{1.610, 0.592});
+}
+
+void check_clamp(const Layer& layer) {
+  EXPECT_THAT(layer.check(constant_experts(layer, 20, -20, 1, {1, 0})).output.row(0), Each(DoubleNear(-100, 0.5)));
+}
+
 void check_bad_rows_harm_only_themselves(const Layer& layer) {
   Call call = layer.call(failure_tokens, {.seed = 7});
   const int tokens = call.input.rows;
@@ -153,7 +156,8 @@ void check_bad_rows_harm_only_themselves(const Layer& layer) {
   for (int row = good_rows; row < tokens; ++row) {
     bad_rows.insert(row);
     const std::size_t kind = row - good_rows;
-    for (Tensor* tensor : {&call.input, &call.logits}) {
+    for (Tensor* tensor : {&call.input, &call.input_scales, &call.logits}) {
+      if (tensor->bytes.empty()) continue;
       if (kind < bad_values.size()) tensor->set_row(row, {bad_values[kind]});
       if (kind >= bad_values.size()) tensor->set(row, row % tensor->columns, row % 2 == 0 ? NAN : -NAN);
     }

@@ -59,9 +59,10 @@ void check_wild_hash_ids(const Layer& layer) {
   layer.check(call);
 }
 
+double gain_that_clamps(const Layer& layer) { return layer.program.spec.activation == Activation::situ ? 12 : 3; }
+
 void check_features(const Layer& layer) {
-  const double gain = layer.program.spec.activation == Activation::situ ? 12 : 3;  // Enough to reach every clamp
-  layer.check(layer.call(feature_tokens, {.gain = gain}));
+  layer.check(layer.call(feature_tokens, {.gain = gain_that_clamps(layer)}));
   layer.check(layer.call(3, {.seed = 1, .floats = DType::fp16, .supplied_ids = true, .residual = true}));
   check_ties(layer);
   check_bad_rows_harm_only_themselves(layer);
@@ -98,9 +99,14 @@ void check_batch_invariance(const std::vector<Layer>& layers) {
 }
 
 /// One layer for each family among the candidates, and for each of a few tiles.
-std::vector<Layer> invariant_layers(const codegen::Target& target) {
-  constexpr Spec spec{
-      .experts = 6, .top_k = 3, .hidden = 520, .intermediate = 136, .shared_intermediate = 72, .batch_invariant = true};
+std::vector<Layer> invariant_layers(const codegen::Target& target, WeightFormat format) {
+  const Spec spec = with_format({.experts = 6,
+                                 .top_k = 3,
+                                 .hidden = 520,
+                                 .intermediate = 136,
+                                 .shared_intermediate = 72,
+                                 .batch_invariant = true},
+                                format);
   std::vector<Layer> layers;
   for (const Kernels& kernels : {few, wgmma, stream}) {
     const std::size_t configs = configs_of(spec, target, kernels.family, 1).size();
@@ -111,28 +117,118 @@ std::vector<Layer> invariant_layers(const codegen::Target& target) {
   return layers;
 }
 
+/// Each format meets all of these, each with another of `feature_specs`. It ignores the options that are not its own.
+struct Pairing {
+  Kernels kernels;
+  int group_size;
+  bool zero_points;
+  bool other_scale_dtype;
+  bool act_order;
+  bool static_scales;
+  bool quantized_input;
+  bool smoothing;
+};
+
+// clang-format off
+constexpr Pairing pairings[std::size(feature_specs)] = {
+    // kernels        group  zeros  dtype  order  static input  smooth
+    {wgmma,           32,    true,  false, false, true,  false, true},
+    {few,             32,    true,  true,  false, true,  false, false},
+    {stream,          32,    false, true,  true,  true,  true,  false},
+    {wgmma,           64,    false, true,  true,  false, true,  false},
+    {few,             64,    false, false, false, false, false, true},
+    {stream,          64,    true,  false, false, false, true,  true},
+    {wgmma,           0,     true,  true,  false, true,  true,  false},
+    {portable_few,    0,     true,  false, false, true,  false, true},
+    {stream,          0,     true,  false, false, true,  false, false},
+    {wgmma,           128,   true,  false, false, false, false, true},
+    {portable_stream, 128,   true,  true,  true,  false, false, false},
+};
+// clang-format on
+
+Spec paired(Spec spec, WeightFormat format, const Pairing& pairing) {
+  // More than one block of scales each way, in few enough experts to be quick.
+  spec.hidden += device::scale_block;
+  spec.intermediate += device::scale_block / 2;
+  if (spec.shared_intermediate > 0) spec.shared_intermediate += 2 * spec.shared_intermediate / 16 * 8;
+  if (codegen::local_experts(spec) > 10) spec.local_experts = 6;
+  spec.group_size = pairing.group_size;
+  spec.zero_points = pairing.zero_points;
+  spec.scale_dtype = (spec.dtype == DType::bf16) == pairing.other_scale_dtype ? DType::fp16 : DType::bf16;
+  spec.act_order = pairing.act_order;
+  spec.static_scales = pairing.static_scales;
+  spec.quantized_input = pairing.quantized_input;
+  spec.smoothing = pairing.smoothing;
+  return with_format(spec, format);
+}
+
+void check_pair(const Layer& layer) {
+  layer.check(layer.call(layer.max_tokens, {.padded = true, .residual = true, .gain = gain_that_clamps(layer)}));
+  check_bad_rows_harm_only_themselves(layer);
+  check_quantizing_closely(layer);
+}
+
+std::string suite_of(const Spec& spec) {
+  return fmt::format("Features_{}_{}", codegen::name_of(spec.router), codegen::name_of(spec.activation));
+}
+
+constexpr Spec sorted_spec{.experts = 4, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted};
+constexpr Spec batched_spec{.experts = 9,
+                            .top_k = 1,
+                            .hidden = 136,
+                            .intermediate = 64,
+                            .down_bias = true,
+                            .local_experts = 4,
+                            .first_expert = 3,
+                            .layout = Layout::batched};
+
+/// Each pairing is sampled with one bytewise format, and with a packed one that is most often int4 or int8.
+bool is_sampled(WeightFormat format, std::size_t pairing) {
+  using enum WeightFormat;
+  return format == std::array{int8_w8a8, fp8_tensor, fp8_channel, fp8_block}[pairing % 4] ||
+         format == std::array{int4, int8, int4, int8, mxfp4, int8, int4, int4, nvfp4}[pairing % 9];
+}
+
+void add_format_pairs(Table& table, Extent extent) {
+  constexpr std::size_t count = std::size(pairings);
+  for (std::size_t f = 0; f < quantized_formats.size(); ++f) {
+    const WeightFormat format = quantized_formats[f];
+    for (std::size_t p = 0; p < count; ++p) {
+      if (extent == Extent::sample && !is_sampled(format, p)) continue;
+      const Spec& features = feature_specs[(p + 4 * f) % count];
+      table.add(suite_of(features), paired(features, format, pairings[p]), 40, {pairings[p].kernels}, check_pair,
+                p + f);
+    }
+    for (std::size_t layout = 0; layout < 2; ++layout) {
+      if (extent == Extent::sample && f % 3 != 1 + layout) continue;
+      Pairing pairing = pairings[(f + 3 * layout) % count];
+      pairing.kernels = sorting_families[(f / 2 + layout) % 2];
+      table.add(layout == 0 ? "Sorted" : "Batched", paired(layout == 0 ? sorted_spec : batched_spec, format, pairing),
+                100, {pairing.kernels}, [](const Layer& layer) {
+                  check_row_counts(layer);
+                  check_quantizing_closely(layer);
+                });
+    }
+  }
+}
+
 }  // namespace
 
-void add_feature_cases(Table& table) {
+void add_feature_cases(Table& table, Extent extent) {
   for (std::size_t i = 0; const Spec& spec : feature_specs) {
     std::vector<Kernels> kernels = each_family;
     kernels.push_back(i % 3 == 2 ? portable_few : portable_stream);
-    table.add(fmt::format("Features_{}_{}", codegen::name_of(spec.router), codegen::name_of(spec.activation)), spec,
-              feature_tokens, kernels, check_features, i++);
+    table.add(suite_of(spec), spec, feature_tokens, kernels, check_features, i++);
   }
-  table.add("Sorted", {.experts = 4, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted}, 300,
-            sorting_families, check_row_counts);
-  table.add("Batched",
-            {.experts = 9,
-             .top_k = 1,
-             .hidden = 136,
-             .intermediate = 64,
-             .down_bias = true,
-             .local_experts = 4,
-             .first_expert = 3,
-             .layout = Layout::batched},
-            300, sorting_families, check_row_counts);
-  table.cases.push_back({"BatchInvariant", stream, invariant_layers, check_batch_invariance});
+  table.add("Sorted", sorted_spec, 300, sorting_families, check_row_counts);
+  table.add("Batched", batched_spec, 300, sorting_families, check_row_counts);
+  add_format_pairs(table, extent);
+  for (const WeightFormat format : {WeightFormat::native, WeightFormat::fp8_block, WeightFormat::int4}) {
+    if (extent == Extent::sample && format == WeightFormat::int4) continue;
+    table.cases.push_back({"BatchInvariant", stream,
+                           [format](const codegen::Target& target) { return invariant_layers(target, format); },
+                           check_batch_invariance, format});
+  }
 }
 
 }  // namespace moejit::cases

@@ -3,12 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <cstring>
-#include <numeric>
 
 #include "codegen/launch.hpp"
 #include "codegen/spec.hpp"
-#include "reference/layer.hpp"
-#include "reference/number.hpp"
 
 namespace moejit::cases {
 namespace {
@@ -44,26 +41,41 @@ void expect_rest_untouched(const Tensor& after, Tensor before, const std::functi
   EXPECT_EQ(changed, std::ssize(after.bytes)) << "this byte of an output should have been left alone";
 }
 
+std::string far_columns(const std::vector<double>& actual, const std::vector<double>& expected, double limit) {
+  std::vector<std::size_t> far;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    if (!(std::abs(actual[i] - expected[i]) <= limit)) far.push_back(i);
+  }
+  if (far.empty()) return "";
+  return fmt::format("; {} of {} columns are far off, from {} ({:.4g}, not {:.4g}) to {}", far.size(), expected.size(),
+                     far.front(), actual[far.front()], expected[far.front()], far.back());
+}
+
 }  // namespace
 
-bool expect_row_near(int row, const std::vector<double>& actual, const std::vector<double>& expected) {
-  const double norm = std::sqrt(std::inner_product(expected.begin(), expected.end(), expected.begin(), 0.0));
-  double squares = 0;
-  std::vector<std::size_t> far_columns;
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    const double miss = std::abs(actual[i] - expected[i]);
-    squares += miss * miss;
-    if (!(miss <= 4 * reference::row_tolerance * norm / std::sqrt(expected.size()))) far_columns.push_back(i);
+void expect_output_near(const Tensor& actual, const std::vector<std::vector<double>>& expected,
+                        const reference::Tolerance& tolerance) {
+  double all_misses = 0;
+  double all_squares = 0;
+  int wrong_rows = 0;
+  for (int row = 0; row < actual.rows && wrong_rows < most_reported_rows; ++row) {
+    const std::vector<double> values = actual.row(row);
+    double misses = 0;
+    double squares = 0;
+    for (std::size_t i = 0; const double right : expected[row]) {
+      misses += std::pow(values[i++] - right, 2);
+      squares += right * right;
+    }
+    all_misses += misses;
+    all_squares += squares;
+    if (std::sqrt(misses) <= tolerance.row * std::sqrt(squares)) continue;
+    ++wrong_rows;
+    ADD_FAILURE() << fmt::format(
+        "row {} has relative error {:.3g}{}", row, std::sqrt(misses / squares),
+        far_columns(values, expected[row], 4 * tolerance.row * std::sqrt(squares / actual.columns)));
   }
-  if (std::sqrt(squares) <= reference::row_tolerance * norm) return true;
-  std::string message = fmt::format("row {} has relative error {:.3g}", row, std::sqrt(squares) / norm);
-  if (!far_columns.empty()) {
-    const std::size_t first = far_columns.front();
-    message += fmt::format("; {} of {} columns are far off, from {} ({:.4g}, not {:.4g}) to {}", far_columns.size(),
-                           expected.size(), first, actual[first], expected[first], far_columns.back());
-  }
-  ADD_FAILURE() << message;
-  return false;
+  EXPECT_TRUE(wrong_rows > 0 || std::sqrt(all_misses) <= tolerance.output * std::sqrt(all_squares))
+      << "the whole output has relative error " << std::sqrt(all_misses / all_squares);
 }
 
 void expect_same_bits(const Tensor& actual, const Tensor& expected, int rows) {
@@ -76,6 +88,11 @@ void expect_same_bits(const Tensor& actual, const Tensor& expected, int rows) {
 Call Layer::call(int tokens, const Form& form) const {
   const int unit = program.spec.layout == Layout::batched ? codegen::local_experts(program.spec) : 1;
   return {program.spec, std::min(tokens, max_tokens) / unit * unit, form};
+}
+
+reference::Tolerance Layer::tolerance() const {
+  return codegen::quantizes_activations(program.spec, program.config) ? reference::quantized_tolerance
+                                                                      : reference::exact_tolerance;
 }
 
 Call Layer::run(Call call) const {
@@ -100,21 +117,20 @@ Call Layer::run(Call call) const {
 Call Layer::check(Call call, const std::set<int>& unchecked_rows) const {
   SCOPED_TRACE(fmt::format("{} tokens with {}", call.input.rows, codegen::to_string(program.config)));
   Call result = run(call);
-  const device::Args args = call.host_args();
-  std::vector<int> rows(args.tokens);
-  std::iota(rows.begin(), rows.end(), 0);
-  const auto expected = reference::output_rows(call.spec, args, rows, std::memcpy);
-
-  int wrong_rows = 0;
-  for (const int row : rows) {
-    if (unchecked_rows.contains(row) || expected[row].empty() || wrong_rows == most_reported_rows) continue;
-    const bool chose_right = call.chosen_ids.bytes.empty() ||
-                             expect_choice(result, row, reference::route(call.spec, args, row, std::memcpy));
-    if (!chose_right || !expect_row_near(row, result.output.row(row), expected[row])) ++wrong_rows;
-  }
+  std::vector<std::vector<double>> expected = call.expected();
   expect_rest_untouched(result.output, call.output, [&](int row) { return !expected[row].empty(); });
   expect_rest_untouched(result.chosen_ids, call.chosen_ids, [](int) { return true; });
   expect_rest_untouched(result.chosen_weights, call.chosen_weights, [](int) { return true; });
+
+  const device::Args args = call.host_args();
+  for (int row = 0, wrong_rows = 0; row < call.chosen_ids.rows && wrong_rows < most_reported_rows; ++row) {
+    if (unchecked_rows.contains(row)) continue;
+    if (!expect_choice(result, row, reference::route(call.spec, args, row, std::memcpy))) ++wrong_rows;
+  }
+  for (const int row : unchecked_rows) {
+    if (row < args.tokens) expected[row].clear();
+  }
+  expect_output_near(result.output, expected, tolerance());
   return result;
 }
 

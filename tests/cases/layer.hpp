@@ -5,6 +5,7 @@
 #include <set>
 
 #include "codegen/source.hpp"
+#include "reference/number.hpp"
 #include "tests/cases/call.hpp"
 
 namespace moejit::cases {
@@ -27,14 +28,17 @@ struct Layer {
 
   /// A random call, of no more than `max_tokens`.
   [[nodiscard]] Call call(int tokens, const Form& form = {}) const;
+  /// Against the reference with exact activations.
+  [[nodiscard]] reference::Tolerance tolerance() const;
   /// Returns the call with its outputs as the kernels left them.
   [[nodiscard]] Call run(Call call) const;
   /// Runs it and compares the outputs with the reference in all rows but `unchecked_rows`.
   Call check(Call call, const std::set<int>& unchecked_rows = {}) const;
 };
 
-/// Fails the test unless the row is within the reference's tolerance, and says which columns are wrong.
-bool expect_row_near(int row, const std::vector<double>& actual, const std::vector<double>& expected);
+/// Compares the rows of `expected` that are not empty, and says which columns are wrong.
+void expect_output_near(const Tensor& actual, const std::vector<std::vector<double>>& expected,
+                        const reference::Tolerance& tolerance);
 /// Compares the first `rows` rows.
 void expect_same_bits(const Tensor& actual, const Tensor& expected, int rows);
 

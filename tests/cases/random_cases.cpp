@@ -26,6 +26,17 @@ class Dice {
   std::mt19937 random_;
 };
 
+Spec with_any_options(Dice& dice, Spec spec, WeightFormat format, codegen::Family family) {
+  spec.group_size = std::array{0, 32, 64, 128}[dice.between(0, 3)];
+  spec.zero_points = dice.one_in(2);
+  spec.scale_dtype = dice.one_in(2) ? DType::bf16 : DType::fp16;
+  spec.act_order = family != codegen::Family::few && dice.one_in(3);
+  spec.static_scales = dice.one_in(3);
+  spec.quantized_input = family != codegen::Family::few && dice.one_in(3);
+  spec.smoothing = dice.one_in(2);
+  return with_format(spec, format);
+}
+
 Spec any_spec(Dice& dice, codegen::Family family) {
   Spec spec{.experts = dice.between(1, 40),
             .top_k = dice.between(1, 6),
@@ -61,9 +72,14 @@ Spec any_spec(Dice& dice, codegen::Family family) {
   return spec;
 }
 
-Spec buildable_spec(Dice& dice, codegen::Family family) {
+/// Every other case is quantised, and the formats take turns.
+WeightFormat format_of(int seed) {
+  return seed / 10 % 2 == seed % 2 ? WeightFormat::native : quantized_formats[seed / 2 % quantized_formats.size()];
+}
+
+Spec buildable_spec(Dice& dice, WeightFormat format, codegen::Family family) {
   while (true) {
-    const Spec spec = any_spec(dice, family);
+    const Spec spec = with_any_options(dice, any_spec(dice, family), format, family);
     try {
       codegen::check_buildable(spec, 1);
       return spec;
@@ -89,7 +105,7 @@ codegen::Config nearby_config(Dice& dice, const Layer& layer) {
 
 std::vector<Layer> random_layer(int seed, const codegen::Target& target, const Kernels& kernels) {
   Dice dice(seed);
-  const Spec spec = buildable_spec(dice, kernels.family);
+  const Spec spec = buildable_spec(dice, format_of(seed), kernels.family);
   const int tokens = kernels.family == codegen::Family::few ? dice.between(1, 16) : dice.between(40, 200);
   Layer layer = make_layer(spec, target, kernels, tokens, dice.between(0, 1000));
   if (dice.one_in(2)) {
@@ -117,6 +133,7 @@ void check_random_calls(int seed, const Layer& layer) {
                                     .padded = dice.one_in(2),
                                     .residual = dice.one_in(3)}));
   }
+  check_quantizing_closely(layer);
 }
 
 }  // namespace
@@ -129,7 +146,8 @@ void add_random_cases(Table& table) {
     const Kernels kernels = turns[seed % turns.size()];
     table.cases.push_back({fmt::format("Random{}", seed), kernels,
                            [=](const codegen::Target& target) { return random_layer(seed, target, kernels); },
-                           [=](const std::vector<Layer>& layers) { check_random_calls(seed, layers.front()); }});
+                           [=](const std::vector<Layer>& layers) { check_random_calls(seed, layers.front()); },
+                           format_of(seed)});
   }
 }
 

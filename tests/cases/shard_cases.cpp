@@ -1,8 +1,4 @@
 // Ranks that each hold part of a layer must sum to the whole.
-#include <cstring>
-#include <numeric>
-
-#include "reference/layer.hpp"
 #include "tests/cases/table.hpp"
 
 namespace moejit::cases {
@@ -10,22 +6,20 @@ namespace {
 
 constexpr int shard_tokens = 12;
 
-void expect_ranks_sum_to(Call whole, int ranks, const std::function<Call(int rank)>& run_rank) {
+void expect_ranks_sum_to(Call whole, int ranks, const reference::Tolerance& tolerance,
+                         const std::function<Call(int rank)>& run_rank) {
   Tensor sums(DType::fp32, whole.input.rows, whole.spec.hidden);
   sums.fill_rows({0});
   for (int rank = 0; rank < ranks; ++rank) {
     const Tensor part = run_rank(rank).output;
     sums.fill([&](int row, int column) { return sums.get(row, column) + part.get(row, column); });
   }
-  std::vector<int> rows(sums.rows);
-  std::iota(rows.begin(), rows.end(), 0);
-  const auto expected = reference::output_rows(whole.spec, whole.host_args(), rows, std::memcpy);
-  for (const int row : rows) expect_row_near(row, sums.row(row), expected[row]);
+  expect_output_near(sums, whole.expected(), tolerance);
 }
 
-/// The rank's call with the whole layer's tokens, and weights still to be filled in.
-Call rank_call(const Layer& layer, const Call& whole) {
-  Call call = layer.call(shard_tokens);
+/// The rank's call with the whole layer's tokens.
+Call rank_call(const Layer& layer, const Call& whole, const Form& form = {}) {
+  Call call = layer.call(shard_tokens, form);
   call.input = whole.input;
   call.logits = whole.logits;
   return call;
@@ -37,7 +31,7 @@ void check_tensor_parallel(const Layer& layer) {
   Spec spec = layer.program.spec;
   spec.intermediate *= ranks;
   const Call whole(spec, layer.max_tokens);
-  expect_ranks_sum_to(whole, ranks, [&](int rank) {
+  expect_ranks_sum_to(whole, ranks, layer.tolerance(), [&](int rank) {
     Call call = rank_call(layer, whole);
     call.gate_up.fill([&](int row, int column) {
       return whole.gate_up.get((row / width * ranks + rank) * width + row % width, column);
@@ -45,6 +39,14 @@ void check_tensor_parallel(const Layer& layer) {
     call.down.fill([&](int row, int column) { return whole.down.get(row, rank * width + column); });
     return layer.run(call);
   });
+}
+
+void check_quantized_halves(const Layer& layer) {
+  Spec spec = layer.program.spec;
+  spec.intermediate *= 2;
+  const Call whole(spec, layer.max_tokens);
+  expect_ranks_sum_to(whole, 2, layer.tolerance(),
+                      [&](int rank) { return layer.run(rank_call(layer, whole, {.rank = rank, .ranks = 2})); });
 }
 
 /// The first rank holds experts 0 to 2 as a range, the second 3 to 5 as a range, and the third 7 and 6 by a map.
@@ -62,7 +64,7 @@ std::vector<Layer> expert_parallel_layers(const codegen::Target& target, const K
 
 void check_expert_parallel(const std::vector<Layer>& layers) {
   const Call whole(plain, layers.front().max_tokens);
-  expect_ranks_sum_to(whole, static_cast<int>(layers.size()), [&](int rank) {
+  expect_ranks_sum_to(whole, static_cast<int>(layers.size()), reference::exact_tolerance, [&](int rank) {
     Call call = rank_call(layers[rank], whole);
     call.expert_map.fill_rows({-1, -1, -1, -1, -1, -1, 1, 0});
     const auto take = [&](Tensor& mine, const Tensor& all) {
@@ -81,9 +83,16 @@ void check_expert_parallel(const std::vector<Layer>& layers) {
 
 }  // namespace
 
-void add_shard_cases(Table& table) {
+void add_shard_cases(Table& table, Extent extent) {
   table.add("TensorParallel", {.experts = 4, .top_k = 2, .hidden = 64, .intermediate = 192}, shard_tokens, each_family,
             check_tensor_parallel);
+  for (std::size_t turn = 0; const WeightFormat format : quantized_formats) {
+    if (extent == Extent::sample && format != WeightFormat::int4) continue;
+    // At 320 the second rank starts inside a group of 128, which only fp8_block cannot follow.
+    const int width = format == WeightFormat::fp8_block ? 384 : 320;
+    table.add("TensorParallel", {.experts = 4, .top_k = 2, .hidden = 64, .intermediate = width, .weights = format},
+              shard_tokens, {each_family[turn++ % each_family.size()]}, check_quantized_halves);
+  }
   for (const Kernels& kernels : each_family) {
     table.cases.push_back({"ExpertParallel", kernels,
                            [kernels](const codegen::Target& target) { return expert_parallel_layers(target, kernels); },

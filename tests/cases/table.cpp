@@ -61,6 +61,10 @@ std::vector<Layer> default_layers(const codegen::Target& target) {
   return layers;
 }
 
+std::string Case::name() const {
+  return format == WeightFormat::native ? kernels.name : fmt::format("{}_{}", kernels.name, codegen::name_of(format));
+}
+
 void Table::add(const std::string& suite, const Spec& spec, int max_tokens, const std::vector<Kernels>& kernels,
                 const std::function<void(const Layer&)>& check, std::size_t config_index) {
   for (const Kernels& these : kernels) {
@@ -68,23 +72,24 @@ void Table::add(const std::string& suite, const Spec& spec, int max_tokens, cons
                      [=](const codegen::Target& target) {
                        return std::vector{make_layer(spec, target, these, max_tokens, config_index)};
                      },
-                     [check](const std::vector<Layer>& layers) { check(layers.front()); }});
+                     [check](const std::vector<Layer>& layers) { check(layers.front()); }, spec.weights});
   }
 }
 
-Table common_table() {
+Table common_table(Extent extent) {
   Table table;
   add_basic_cases(table);
-  add_feature_cases(table);
+  add_feature_cases(table, extent);
+  add_format_cases(table);
   add_failure_cases(table);
-  add_shard_cases(table);
+  add_shard_cases(table, extent);
   add_random_cases(table);
   return table;
 }
 
 void register_tests(const Table& table, void (*run)(const Case&)) {
   for (const Case& test : table.cases) {
-    testing::RegisterTest(test.suite.c_str(), test.kernels.name, nullptr, nullptr, __FILE__, __LINE__,
+    testing::RegisterTest(test.suite.c_str(), test.name().c_str(), nullptr, nullptr, __FILE__, __LINE__,
                           [&test, run]() -> testing::Test* { return new CaseTest(test, run); });
   }
 }

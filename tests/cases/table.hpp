@@ -40,6 +40,10 @@ struct Case {
   Kernels kernels;
   std::function<std::vector<Layer>(const codegen::Target&)> layers;
   std::function<void(const std::vector<Layer>&)> check;
+  WeightFormat format = WeightFormat::native;
+
+  /// The kernels' name, and the format's if it is quantised.
+  [[nodiscard]] std::string name() const;
 };
 
 struct Table {
@@ -53,16 +57,35 @@ struct Table {
 inline constexpr Spec plain{.experts = 8, .top_k = 2, .hidden = 128, .intermediate = 128};
 inline constexpr int plain_tokens = 300;
 
+inline constexpr std::array quantized_formats{
+    WeightFormat::fp8_tensor, WeightFormat::fp8_channel, WeightFormat::fp8_block, WeightFormat::int8,
+    WeightFormat::int8_w8a8,  WeightFormat::int4,        WeightFormat::mxfp4,     WeightFormat::nvfp4};
+
+/// Drops the features that the format cannot have, and widens the layer as far as it must.
+[[nodiscard]] Spec with_format(Spec spec, WeightFormat format);
+
 void check_bad_rows_harm_only_themselves(const Layer& layer);
+void check_bits_ignore_stale_buffers(const Layer& layer);
+/// For 4 softmax experts, top 2, with a routed scale of 2.5.
+void check_routed_scale(const Layer& layer);
+/// For swiglu_clamp with a limit of 10.
+void check_clamp(const Layer& layer);
+/// Holds kernels that quantise their activations to the 16-bit tolerance. It passes over other kernels, and over
+/// activations that clamp or saturate.
+void check_quantizing_closely(const Layer& layer);
+
+/// The simulator has time for only a sample of the pairs of a format and a feature.
+enum class Extent : int { sample, all_pairs };
 
 void add_basic_cases(Table& table);
-void add_feature_cases(Table& table);
+void add_feature_cases(Table& table, Extent extent);
+void add_format_cases(Table& table);
 void add_failure_cases(Table& table);
-void add_shard_cases(Table& table);
+void add_shard_cases(Table& table, Extent extent);
 void add_random_cases(Table& table);
-[[nodiscard]] Table common_table();
+[[nodiscard]] Table common_table(Extent extent);
 
-/// Makes each case the test SUITE.KERNELS. The table must outlive the tests.
+/// Makes each case the test SUITE.NAME. The table must outlive the tests.
 void register_tests(const Table& table, void (*run)(const Case&));
 void run_on(Machine& machine, const codegen::Target& target, const Case& test);
 

@@ -8,7 +8,10 @@
 namespace moejit::cases {
 namespace {
 
-std::size_t size_of(DType type) { return type == DType::int64 ? 8 : type >= DType::fp32 ? 4 : 2; }
+std::size_t size_of(DType type) {
+  if (type >= DType::e4m3) return 1;
+  return type == DType::int64 ? 8 : type >= DType::fp32 ? 4 : 2;
+}
 
 template <class T>
 T load(const unsigned char* from) {
@@ -41,6 +44,8 @@ double Tensor::get(int row, int column) const {
     case DType::fp32: return load<float>(at);
     case DType::int32: return load<std::int32_t>(at);
     case DType::int64: return static_cast<double>(load<std::int64_t>(at));
+    case DType::e4m3: return reference::from_e4m3(*at);
+    case DType::int8: return load<std::int8_t>(at);
     default: return reference::to_double(load<std::uint16_t>(at), type);
   }
 }
@@ -51,6 +56,8 @@ void Tensor::set(int row, int column, double value) {
     case DType::fp32: return store(at, static_cast<float>(value));
     case DType::int32: return store(at, static_cast<std::int32_t>(value));
     case DType::int64: return store(at, static_cast<std::int64_t>(value));
+    case DType::e4m3: return store(at, reference::to_e4m3(value));
+    case DType::int8: return store(at, static_cast<std::int8_t>(std::lrint(std::fmax(-127, std::fmin(value, 127)))));
     default: return store(at, reference::to_bits(value, type));
   }
 }

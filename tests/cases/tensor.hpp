@@ -23,6 +23,7 @@ struct Tensor {
   /// Full of NaN, as the padding between rows stays.
   Tensor(DType type, int rows, int columns, int padding = 0);
 
+  /// uint8 is storage only, and has no values.
   [[nodiscard]] double get(int row, int column) const;
   void set(int row, int column, double value);
   /// Repeats `values` along the row.

@@ -37,7 +37,7 @@ class Cases : public testing::Environment {
     const std::set<std::string> selected = selected_tests();
     std::map<bool, std::vector<codegen::Program>> by_portability;
     for (const cases::Case& test : table_.cases) {
-      if (!selected.contains(fmt::format("{}.{}", test.suite, test.kernels.name)) || !suits_gpu(test)) continue;
+      if (!selected.contains(fmt::format("{}.{}", test.suite, test.name())) || !suits_gpu(test)) continue;
       try {
         for (const cases::Layer& layer : test.layers(device().target)) {
           by_portability[layer.program.target.portable].push_back(layer.program);
@@ -57,7 +57,7 @@ class Cases : public testing::Environment {
     cases::run_on(machine, device().target, test);
   }
 
-  cases::Table table_ = cases::common_table();
+  cases::Table table_ = cases::common_table(cases::Extent::all_pairs);
 };
 
 const testing::Environment* const environment = testing::AddGlobalTestEnvironment(new Cases);

@@ -2,17 +2,19 @@
 #include "tests/sim/number.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <vector>
 
 #include "ptx/number.hpp"
-#include "tests/sim/grid.hpp"
 
 namespace moejit::sim {
 namespace {
 
 using device::Type;
+using device::u32;
+using device::u64;
 
 struct FloatFormat {
   int fraction_bits;
@@ -103,10 +105,12 @@ u32 clamp_pairs_of(Type type, u32 a, u32 limit) {
 }
 
 u32 permute_bytes(u32 a, u32 b, u32 selector) {
-  if ((selector & 0x8888) != 0) sim::grid().fail(fmt::format("its byte selector {:#x} has a nibble above 7", selector));
   const u64 bytes = u64{b} << 32 | a;
   u32 result = 0;
-  for (int i = 0; i < 4; ++i) result |= static_cast<u32>(bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const auto byte = static_cast<signed char>(bytes >> 8 * (selector & 7));
+    result |= (static_cast<u32>(byte >> ((selector & 8) != 0 ? 7 : 0)) & 0xFF) << 8 * i;
+  }
   return result;
 }
 

@@ -1,0 +1,149 @@
+// Quantised weights: each format in each family, and the faults that are known from other libraries' formats.
+#include <gmock/gmock.h>
+
+#include "codegen/spec.hpp"
+#include "tests/cases/table.hpp"
+#include "tests/cases/weights.hpp"
+
+namespace moejit::cases {
+namespace {
+
+constexpr int format_tokens = 40;
+
+/// A power of four, or a value that quantising moves by about 2% (int8: 0.8%).
+const std::vector<double> lattice_inputs{1, -1, 7.0 / 16, -7.0 / 16};
+
+double one_or_four(std::uint64_t bits) { return bits % 2 == 0 ? 1 : 4; }
+
+bool is_linear_for_large_gates(Activation activation) {
+  return activation == Activation::swiglu || activation == Activation::geglu_tanh || activation >= Activation::relu2;
+}
+
+/// Each row of gate and up picks one input, and every factor before the down GEMM is a power of four. So whatever is
+/// quantised has one of a few significands, whose ratios all lie clear of the rounding boundaries: no right kernel
+/// takes another code or block maximum than the reference. The down weights and their scales stay random.
+Call lattice_call(const Layer& layer) {
+  const Spec& spec = layer.program.spec;
+  const double gate_size = spec.activation == Activation::relu2 ? 0.25 : 256;
+  constexpr double up_size = 0x1p-12;
+  Call call = layer.call(layer.max_tokens, {.seed = 9, .supplied_ids = true});
+  for (const Gemm gemm : {Gemm::gate_up, Gemm::shared_gate_up}) {
+    set_weights(
+        call, gemm,
+        [&](const Position& at) {
+          return std::cmp_equal(bits_at({gemm, at.expert, at.half, at.column, 0}, 1) % spec.hidden, at.k) ? 1 : 0;
+        },
+        [&](const Position& at) { return (at.half == 0 ? gate_size : up_size) * one_or_four(bits_at(at, 2)); });
+  }
+  call.gate_up_bias.fill_rows({0});
+  call.smoothing.fill_from({1, 0.25}, 3);
+  if (spec.router == Router::sigmoid_on_input) call.weights.fill_from({1, 4}, 4);
+  call.input_scale.fill_rows({4 / largest_code(spec)});
+  call.activation_scale.fill_rows({(codegen::is_gated(spec) || gate_size < 1 ? 4 : 1024) / largest_code(spec)});
+
+  Tensor input(spec.dtype, call.input.rows, spec.hidden);
+  input.fill_from(lattice_inputs, 5);
+  input.fill([&](int row, int column) {
+    const std::uint64_t bits = bits_at({Gemm::gate_up, 0, 0, row, column / device::scale_block}, 6);
+    const bool clamped = spec.static_scales && column % 16 == 0;
+    return input.get(row, column) * (clamped ? 16 : one_or_four(bits));
+  });
+  call.set_input(input);
+  return call;
+}
+
+void check_format(const Layer& layer) {
+  layer.check(layer.call(layer.max_tokens, {.rough_input = true}));
+  layer.check(layer.call(1, {.seed = 1, .padded = true, .residual = true, .tiny_weights = true}));
+}
+
+/// 448 x 448 + 16383 is 217,087, where an accumulator of 14 bits would lose every 1.
+void check_ones_beside_a_large_product(const Layer& layer) {
+  Call call = layer.call(1, {.supplied_ids = true});
+  Tensor input(call.spec.dtype, 1, call.spec.hidden);
+  input.fill([](int, int k) { return k == 0 ? 448 : 1; });
+  call.set_input(input);
+  call.weights.fill_rows({1});
+  set_weights(call, Gemm::gate_up, [](const Position& at) { return at.k == 0 ? 448 : 1; });
+  set_weights(call, Gemm::down, [](const Position& at) { return at.k == 0 ? 1 : 0; });
+  EXPECT_THAT(layer.check(call).output.row(0), testing::Each(testing::DoubleNear(217'087, 0.005 * 217'087)));
+}
+
+/// One spec serves all of these, so that each format costs few kernels.
+void add_cases_of_every_format(Table& table) {
+  for (int turn = 0; const WeightFormat format : quantized_formats) {
+    Spec spec{.experts = 4,
+              .top_k = 2,
+              .hidden = 264,
+              .intermediate = 232,
+              .dtype = turn++ % 2 == 0 ? DType::fp16 : DType::bf16,
+              .renormalize = format < WeightFormat::int8,
+              .routed_scale = 2.5F,
+              .activation = Activation::swiglu_clamp,
+              .activation_limit = 10};
+    spec.scale_dtype = spec.dtype;
+    spec = with_format(spec, format);
+    table.add("Formats", spec, format_tokens, each_family, check_format);
+    table.add("FormatFaults", spec, format_tokens, each_family, [](const Layer& layer) {
+      check_routed_scale(layer);
+      check_clamp(layer);
+      check_bits_ignore_stale_buffers(layer);
+    });
+    if (!codegen::is_bytewise(spec)) continue;
+    spec.activation = Activation::swiglu;
+    table.add("Quantizing", spec, format_tokens, {wgmma}, check_quantizing_closely, turn);
+  }
+}
+
+}  // namespace
+
+Spec with_format(Spec spec, WeightFormat format) {
+  spec.weights = format;
+  const bool bytewise = codegen::is_bytewise(spec);
+  spec.transposed &= format == WeightFormat::native;
+  spec.interleaved &= format != WeightFormat::fp8_block;
+  spec.zero_points &= codegen::packing_of(spec).is_integer();
+  spec.act_order &= codegen::packing_of(spec).is_integer();
+  spec.static_scales &= bytewise;
+  spec.quantized_input &= bytewise;
+  spec.smoothing &= format == WeightFormat::int8_w8a8;
+  if (spec.act_order) spec.shared_intermediate = 0;
+  spec.shared_gate &= spec.shared_intermediate > 0 && !spec.quantized_input;
+
+  const auto round_up = [](int& width, int unit) { width = codegen::ceil_div(width, unit) * unit; };
+  for (int* width : {&spec.hidden, &spec.intermediate, &spec.shared_intermediate}) round_up(*width, bytewise ? 16 : 8);
+  if (codegen::shared_slices(spec) > 1 && (codegen::is_packed(spec) || format == WeightFormat::fp8_block)) {
+    round_up(spec.intermediate, bytewise ? device::scale_block : device::Packing::depth);
+  }
+  return spec;
+}
+
+void check_quantizing_closely(const Layer& layer) {
+  const Spec& spec = layer.program.spec;
+  // A shared expert's blocks start afresh in each slice, where the reference's run on.
+  const bool same_blocks = codegen::shared_slices(spec) <= 1 || spec.intermediate % device::scale_block == 0;
+  if (!codegen::quantizes_activations(spec, layer.program.config) || !is_linear_for_large_gates(spec.activation) ||
+      !same_blocks)
+    return;
+  SCOPED_TRACE("against the reference that quantises too");
+  Call call = lattice_call(layer);
+  expect_output_near(layer.run(call).output, call.expected(reference::Activations::quantized),
+                     reference::exact_tolerance);
+}
+
+void add_format_cases(Table& table) {
+  add_cases_of_every_format(table);
+  for (const Kernels& kernels : each_family) {
+    table.add("OnesBesideALargeProduct",
+              {.experts = 1,
+               .top_k = 1,
+               .hidden = 16384,
+               .intermediate = 16,
+               .weights = WeightFormat::fp8_tensor,
+               .activation = Activation::silu,
+               .quantized_input = kernels.family == codegen::Family::wgmma},
+              1, {kernels}, check_ones_beside_a_large_product);
+  }
+}
+
+}  // namespace moejit::cases
