@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <initializer_list>
 #include <limits>
+#include <tuple>
 
 #include "codegen/launch.hpp"
 #include "codegen/names.hpp"
@@ -13,7 +13,6 @@
 namespace moejit::runtime {
 namespace {
 
-using Shape = std::initializer_list<std::int64_t>;
 using Sizes = std::span<const std::int64_t>;
 using DTypes = std::span<const DType>;
 
@@ -38,6 +37,19 @@ moejit_tensor as_column(moejit_tensor tensor, int row_axes) {
   return tensor;
 }
 
+/// Without its axes of size 1, but for one that keeps a single value from looking absent.
+moejit_tensor squeezed(const moejit_tensor& tensor) {
+  moejit_tensor result = tensor;
+  const Sizes shape = shape_of(tensor);
+  result.rank = 0;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1 && (result.rank > 0 || axis + 1 < shape.size())) continue;
+    result.shape[result.rank] = shape[axis];
+    result.strides[result.rank++] = tensor.strides[axis];
+  }
+  return result;
+}
+
 bool is_same_view(const moejit_tensor& a, const moejit_tensor& b) {
   const Sizes shape = shape_of(a);
   bool same = a.data == b.data && a.dtype == b.dtype && a.device == b.device && std::ranges::equal(shape, shape_of(b));
@@ -52,12 +64,13 @@ class Binder {
 
   device::Args bind(int max_tokens) {
     count_rows(max_tokens);
-    args_.input = rows("input", given_.input, false);
+    bind_input();
     // With no tokens nothing is read, and callers pass null pointers for the rest.
     if (args_.tokens == 0) return {};
     bind_output();
     bind_experts();
     bind_shared_expert();
+    bind_activation_scales();
     bind_choice();
     bind_sharding();
     check_.admit_workspace(given_.workspace, given_.workspace_bytes, codegen::workspace_bytes(spec_, args_.tokens),
@@ -102,14 +115,34 @@ class Binder {
     return {.data = static_cast<device::u16*>(admitted.data), .stride = admitted.stride};
   }
 
-  device::Table lookup(std::string_view name, const moejit_tensor& tensor, Shape shape, DTypes dtypes) {
-    return check_.admit(tensor, {.name = name, .shape = shape, .dtypes = dtypes});
+  device::Table lookup(std::string_view name, const moejit_tensor& tensor, const Shape& shape, DTypes dtypes) {
+    return check_.admit(tensor, {.name = name, .shape = shape.sizes(), .dtypes = dtypes});
   }
 
-  const device::u16* weights(std::string_view name, const moejit_tensor& tensor, Shape shape) {
-    const Wanted wanted{
-        .name = name, .shape = shape, .dtypes = {&spec_.dtype, 1}, .contiguous = true, .vectorized = true};
-    return static_cast<const device::u16*>(check_.admit(tensor, wanted).data);
+  /// Engines differ in the axes of size 1 that they keep, and those do not change where a value lies.
+  template <class T>
+  const T* dense(std::string_view name, const moejit_tensor& tensor, const Shape& shape, DType dtype,
+                 bool vectorized = true) {
+    const moejit_tensor bare = squeezed(tensor);
+    const moejit_tensor wanted = squeezed(moejit_contiguous(nullptr, 0, 0, shape.rank, shape.axes.data()));
+    const bool fits = std::ranges::equal(shape_of(bare), shape_of(wanted));
+    return static_cast<const T*>(check_
+                                     .admit(fits ? bare : tensor, {.name = name,
+                                                                   .shape = fits ? shape_of(wanted) : shape.sizes(),
+                                                                   .dtypes = {&dtype, 1},
+                                                                   .contiguous = true,
+                                                                   .vectorized = vectorized})
+                                     .data);
+  }
+
+  void bind_input() {
+    if (!spec_.quantized_input) {
+      args_.input = rows("input", given_.input, false);
+      return;
+    }
+    const device::Table bytes =
+        per_row(given_.input, spec_.hidden, {.name = "input", .dtypes = {&weight_dtype_, 1}, .vectorized = true});
+    args_.input = {.data = static_cast<device::u16*>(bytes.data), .stride = bytes.stride / 2};
   }
 
   void bind_output() {
@@ -120,36 +153,72 @@ class Binder {
         is_same_view(given_.residual, given_.output) ? args_.output : rows("residual", given_.residual, false);
   }
 
+  struct Named {
+    std::string_view name;
+    const moejit_tensor& tensor;
+  };
+
+  std::pair<const void*, const float*> gemm(const codegen::Matrix& matrix, bool shared, Named weights, Named scales) {
+    const bool exists = !shared || spec_.shared_intermediate > 0;
+    if (!expect(exists, weights.tensor, weights.name, "the spec's shared_intermediate")) {
+      expect(false, scales.tensor, scales.name, "the spec's shared_intermediate");
+      return {};
+    }
+    const MatrixShapes shapes = matrix_shapes(spec_, matrix, shared);
+    const void* data = dense<void>(weights.name, weights.tensor, shapes.weights, weight_dtype_);
+    if (!expect(codegen::scale_count(spec_, matrix) > 0, scales.tensor, scales.name,
+                "FP8, int8_w8a8 and nvfp4 weights")) {
+      return {data, nullptr};
+    }
+    const bool by_row = spec_.weights == WeightFormat::fp8_channel || spec_.weights == WeightFormat::int8_w8a8;
+    return {data, dense<float>(scales.name, scales.tensor, shapes.scales, DType::fp32, by_row)};
+  }
+
   void bind_experts() {
-    const std::int64_t hidden = spec_.hidden;
-    const std::int64_t width = spec_.intermediate;
-    const std::int64_t up_rows = parts_ * width;
-    const auto matrices = [&](std::string_view name, const moejit_tensor& tensor, std::int64_t out, std::int64_t in) {
-      return spec_.transposed ? weights(name, tensor, {experts_, in, out}) : weights(name, tensor, {experts_, out, in});
-    };
-    args_.gate_up = matrices("gate_up", given_.gate_up, up_rows, hidden);
-    args_.down = matrices("down", given_.down, hidden, width);
+    const int width = spec_.intermediate;
+    std::tie(args_.gate_up, args_.scales.gate_up) =
+        gemm(codegen::gate_up_matrix(spec_, width), false, {"gate_up", given_.gate_up},
+             {"gate_up_scales", given_.gate_up_scales});
+    std::tie(args_.down, args_.scales.down) =
+        gemm(codegen::down_matrix(spec_, width), false, {"down", given_.down}, {"down_scales", given_.down_scales});
     if (expect(spec_.gate_up_bias, given_.gate_up_bias, "gate_up_bias", "the spec's gate_up_bias")) {
-      args_.gate_up_bias = weights("gate_up_bias", given_.gate_up_bias, {experts_, up_rows});
+      args_.gate_up_bias =
+          dense<device::u16>("gate_up_bias", given_.gate_up_bias, {experts_, parts_ * width}, spec_.dtype);
     }
     if (expect(spec_.down_bias, given_.down_bias, "down_bias", "the spec's down_bias")) {
-      args_.down_bias = weights("down_bias", given_.down_bias, {experts_, hidden});
+      args_.down_bias = dense<device::u16>("down_bias", given_.down_bias, {experts_, spec_.hidden}, spec_.dtype);
+    }
+    if (expect(spec_.act_order, given_.input_order, "input_order", "the spec's act_order")) {
+      args_.input_order = dense<int>("input_order", given_.input_order, {experts_, spec_.hidden}, DType::int32);
     }
   }
 
   void bind_shared_expert() {
-    const std::int64_t hidden = spec_.hidden;
-    const std::int64_t width = spec_.shared_intermediate;
-    if (expect(width > 0, given_.shared_gate_up, "shared_gate_up", "the spec's shared_intermediate")) {
-      args_.shared_gate_up = weights("shared_gate_up", given_.shared_gate_up, {parts_ * width, hidden});
-    }
-    if (expect(width > 0, given_.shared_down, "shared_down", "the spec's shared_intermediate")) {
-      args_.shared_down = weights("shared_down", given_.shared_down, {hidden, width});
-    }
+    const int width = spec_.shared_intermediate;
+    std::tie(args_.shared_gate_up, args_.shared_scales.gate_up) =
+        gemm(codegen::gate_up_matrix(spec_, width), true, {"shared_gate_up", given_.shared_gate_up},
+             {"shared_gate_up_scales", given_.shared_gate_up_scales});
+    std::tie(args_.shared_down, args_.shared_scales.down) =
+        gemm(codegen::down_matrix(spec_, width), true, {"shared_down", given_.shared_down},
+             {"shared_down_scales", given_.shared_down_scales});
     if (expect(spec_.shared_gate, given_.shared_gate, "shared_gate", "the spec's shared_gate")) {
-      // Checkpoints hold it as a linear layer with one output.
-      args_.shared_gate = given_.shared_gate.rank == 2 ? weights("shared_gate", given_.shared_gate, {1, hidden})
-                                                       : weights("shared_gate", given_.shared_gate, {hidden});
+      args_.shared_gate = dense<device::u16>("shared_gate", given_.shared_gate, {spec_.hidden}, spec_.dtype);
+    }
+  }
+
+  void bind_activation_scales() {
+    const auto static_scale = [&](std::string_view name, const moejit_tensor& tensor) -> const float* {
+      if (!expect(spec_.static_scales, tensor, name, "the spec's static_scales")) return nullptr;
+      return dense<float>(name, tensor, {1}, DType::fp32, false);
+    };
+    args_.input_scale = static_scale("input_scale", given_.input_scale);
+    args_.activation_scale = static_scale("activation_scale", given_.activation_scale);
+    if (expect(spec_.quantized_input && !spec_.static_scales, given_.input_scales, "input_scales",
+               "the spec's quantized_input, without static_scales")) {
+      args_.input_scales = table("input_scales", given_.input_scales, input_scale_columns(spec_), only_fp32);
+    }
+    if (expect(spec_.smoothing, given_.smoothing, "smoothing", "the spec's smoothing")) {
+      args_.smoothing = dense<float>("smoothing", given_.smoothing, {experts_, spec_.intermediate}, DType::fp32);
     }
   }
 
@@ -209,12 +278,28 @@ class Binder {
   const moejit_args& given_;
   const std::int64_t experts_ = codegen::local_experts(spec_);
   const std::int64_t parts_ = codegen::is_gated(spec_) ? 2 : 1;
+  const DType weight_dtype_ = weight_dtype(spec_);
   int row_axes_ = 1;
   TensorCheck check_;
   device::Args args_{};
 };
 
 }  // namespace
+
+MatrixShapes matrix_shapes(const Spec& spec, const codegen::Matrix& matrix, bool shared) {
+  const std::int64_t experts = codegen::local_experts(spec);
+  const auto each = [&](auto... sizes) { return shared ? Shape{sizes...} : Shape{experts, sizes...}; };
+  const std::int64_t rows = std::int64_t{matrix.halves} * matrix.columns;
+  const std::int64_t depth = matrix.depth;
+  const std::int64_t scales = codegen::scale_count(spec, matrix);
+  MatrixShapes shapes{spec.transposed && !shared ? each(depth, rows) : each(rows, depth), each(scales)};
+  if (codegen::is_packed(spec)) shapes.weights = each(codegen::weight_bytes(spec, matrix));
+  if (spec.weights == WeightFormat::fp8_block) {
+    shapes.scales = each(std::int64_t{matrix.halves} * codegen::ceil_div(matrix.columns, device::scale_block),
+                         codegen::ceil_div<std::int64_t>(depth, device::scale_block));
+  }
+  return shapes;
+}
 
 void check_token_count(std::int64_t tokens, int max_tokens) {
   if (tokens >= 0 && tokens <= max_tokens) return;

@@ -11,10 +11,6 @@ namespace {
 
 constexpr std::int64_t vector_bytes = 16;
 
-constexpr std::int64_t size_of(DType dtype) {
-  return dtype == DType::int64 ? 8 : dtype == DType::bf16 || dtype == DType::fp16 ? 2 : 4;
-}
-
 void check_dtype(const moejit_tensor& tensor, const Wanted& wanted) {
   const auto dtype = static_cast<DType>(tensor.dtype);
   if (std::ranges::find(wanted.dtypes, dtype) != wanted.dtypes.end()) return;

@@ -16,6 +16,11 @@ namespace moejit::runtime {
 /// Keeps every byte offset inside 63 bits.
 inline constexpr std::int64_t max_row_stride = 1 << 28;
 
+[[nodiscard]] constexpr std::int64_t size_of(DType dtype) {
+  if (dtype >= DType::e4m3) return 1;
+  return dtype == DType::int64 ? 8 : dtype == DType::bf16 || dtype == DType::fp16 ? 2 : 4;
+}
+
 /// What the kernels need of one tensor. Its last axis is always without gaps.
 struct Wanted {
   std::string_view name;

@@ -27,7 +27,16 @@ typedef enum moejit_status {
   MOEJIT_INTERNAL_ERROR
 } moejit_status;
 
-enum moejit_dtype { MOEJIT_BF16, MOEJIT_FP16, MOEJIT_FP32, MOEJIT_INT32, MOEJIT_INT64 };
+enum moejit_dtype {
+  MOEJIT_BF16,
+  MOEJIT_FP16,
+  MOEJIT_FP32,
+  MOEJIT_INT32,
+  MOEJIT_INT64,
+  MOEJIT_E4M3,
+  MOEJIT_INT8,
+  MOEJIT_UINT8
+};
 
 enum moejit_weight_format {
   MOEJIT_WEIGHTS_NATIVE,
@@ -88,6 +97,9 @@ typedef struct moejit_spec {
   int32_t local_experts, first_expert, expert_map;
   int32_t layout; /* moejit_layout */
   int32_t batch_invariant;
+  int32_t group_size, zero_points;
+  int32_t scale_dtype; /* moejit_dtype */
+  int32_t act_order, static_scales, quantized_input, smoothing;
 } moejit_spec;
 
 typedef enum moejit_log_level { MOEJIT_LOG_WARNING, MOEJIT_LOG_INFO } moejit_log_level;
@@ -152,6 +164,17 @@ typedef struct moejit_args {
   moejit_tensor counts;         /* [E], int32 */
   moejit_tensor chosen_ids;     /* Optional output, [T, k] */
   moejit_tensor chosen_weights; /* Optional output, [T, k], fp32 */
+
+  /* Quantised layers. FP8 weights are e4m3 and int8_w8a8 weights int8, in the shapes above; those of int4, int8, mxfp4
+   * and nvfp4 are uint8 [E, bytes] from an import call. All scales are fp32. For a matrix [N, K] that stacks P parts
+   * (2 for gate and up, else 1), they are [E, P] for fp8_tensor and nvfp4, [E, N] for fp8_channel and int8_w8a8, and
+   * [E, P x ceil(N / P / 128), ceil(K / 128)] for fp8_block. A shared expert's have no E. Axes of size 1 are free. */
+  moejit_tensor gate_up_scales, down_scales, shared_gate_up_scales, shared_down_scales;
+  moejit_tensor input_scale;      /* static_scales: [1] */
+  moejit_tensor activation_scale; /* static_scales: [1], for the second GEMM's input */
+  moejit_tensor input_scales; /* quantized_input without static_scales: [T, ceil(H / 128)] for fp8_block, else [T] */
+  moejit_tensor smoothing;    /* [E, I] */
+  moejit_tensor input_order;  /* act_order: [E, H], int32, from the import call */
 } moejit_args;
 
 /* What making a plan, or building a cache, took. */
@@ -208,6 +231,7 @@ static inline moejit_spec moejit_default_spec(void) {
   spec.jitter = 0.01F;
   spec.activation_limit = 7.0F;
   spec.activation_alpha = 1.702F;
+  spec.group_size = 128;
   return spec;
 }
 

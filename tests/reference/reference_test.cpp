@@ -124,6 +124,8 @@ TEST_F(Reference, TinySumsFollowEachRoutersRule) {
 TEST_F(Reference, SparsemixerSharesOnlyWithNearLogits) {
   spec.router = Router::sparsemixer;
   EXPECT_THAT(route_logits({10, 1, 9.9F, 5}), ElementsAre(Slot(0, 0.525), Slot(2, 1.0)));
+  // The gap is exactly twice the jitter, which an fp32 model does not count as beyond it.
+  EXPECT_THAT(route_logits({1.5625F, 1.53125F, 0, 0}), ElementsAre(Slot(0, 0.5078), Slot(1, 1.0)));
 }
 
 TEST_F(Reference, Gemma4ScalesAfterNormalising) {
@@ -241,7 +243,7 @@ TEST_F(Reference, MultipliesAMatrixTooLargeForOneFetch) {
     };
     Vector expected = x;
     std::rotate(expected.begin(), transposed ? expected.end() - 1 : expected.begin() + 1, expected.end());
-    const Linear shift{.weights = weights.data(), .outputs = size, .inputs = size, .transposed = transposed};
+    const Linear shift{{{.transposed = transposed}, {1, size, size}, weights.data()}};
     EXPECT_THAT(multiply(shift, {x, x}, fetch), ElementsAre(expected, expected));
     ASSERT_EQ(fetches.size(), 2);
     EXPECT_EQ(fetches[0] + fetches[1], weights.size() * sizeof(u16));

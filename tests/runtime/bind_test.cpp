@@ -165,6 +165,77 @@ TEST_F(BindTest, ExpertTensorsFollowTheSpec) {
   expect_refused([&] { args.expert_map.dtype = MOEJIT_INT64; }, "expert_map has dtype int64; it must be int32");
 }
 
+TEST_F(BindTest, BlockScalesAndAQuantisedInputFollowTheSpec) {
+  spec.weights = WeightFormat::fp8_block;
+  spec.quantized_input = true;
+  spec.hidden = 272;
+  spec.intermediate = spec.shared_intermediate = 144;
+  args = plain_call(spec, 4);
+  expect_refused([] {}, "input has dtype bf16; it must be e4m3");
+  args.input.dtype = args.gate_up.dtype = args.down.dtype = MOEJIT_E4M3;
+  args.shared_gate_up = tensor(far_address(7), DType::e4m3, {288, 272});
+  args.shared_down = tensor(far_address(8), DType::e4m3, {272, 144});
+  args.gate_up_scales = tensor(far_address(10), DType::fp32, {8, 4, 3});
+  args.down_scales = tensor(far_address(11), DType::fp32, {8, 3, 2});
+  args.shared_gate_up_scales = tensor(far_address(12), DType::fp32, {4, 3});
+  args.shared_down_scales = tensor(far_address(13), DType::fp32, {3, 2});
+  args.input_scales = tensor(far_address(14), DType::fp32, {4, 3});
+  const device::Args result = bound();
+  const std::vector<const void*> addresses = {result.scales.gate_up, result.scales.down, result.shared_scales.gate_up,
+                                              result.shared_scales.down, result.input_scales.data};
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(addresses[i], far_address(10 + i));
+  EXPECT_EQ(result.input.stride, 136);
+  expect_belongs_to_spec(&moejit_args::gate_up_scales, "gate_up_scales");
+  expect_belongs_to_spec(&moejit_args::down_scales, "down_scales");
+  expect_belongs_to_spec(&moejit_args::shared_gate_up_scales, "shared_gate_up_scales");
+  expect_belongs_to_spec(&moejit_args::shared_down_scales, "shared_down_scales");
+  expect_belongs_to_spec(&moejit_args::input_scales, "input_scales");
+  expect_refused([&] { args.down_scales = tensor(far_address(11), DType::fp32, {8, 2, 3}); }, "must be [8, 3, 2]");
+  expect_refused([&] { args.down_scales.dtype = MOEJIT_UINT8; }, "down_scales has dtype uint8; it must be fp32");
+  expect_refused([&] { args.input.strides[0] = 280; }, "its row stride must be a multiple of 16");
+  expect_refused([&] { args.output.data = far_address(1, 4 * 272 - 16); }, "overlaps input by 16 bytes");
+}
+
+TEST_F(BindTest, ScalesMayKeepOrDropAxesOfSizeOne) {
+  spec.weights = WeightFormat::int8_w8a8;
+  spec.static_scales = spec.smoothing = true;
+  args.gate_up.dtype = args.down.dtype = MOEJIT_INT8;
+  args.gate_up_scales = tensor(far_address(10), DType::fp32, {8, 192, 1});
+  args.down_scales = tensor(far_address(11), DType::fp32, {8, 128});
+  args.input_scale = tensor(far_address(12, 4), DType::fp32, {1});
+  args.activation_scale = tensor(far_address(13), DType::fp32, {1, 1});
+  args.smoothing = tensor(far_address(14), DType::fp32, {8, 96});
+  EXPECT_EQ(bound().input_scale, far_address(12, 4));
+  EXPECT_EQ(bound().activation_scale, far_address(13));
+  EXPECT_EQ(bound().smoothing, far_address(14));
+  expect_belongs_to_spec(&moejit_args::input_scale, "input_scale");
+  expect_belongs_to_spec(&moejit_args::activation_scale, "activation_scale");
+  expect_belongs_to_spec(&moejit_args::smoothing, "smoothing");
+  expect_refused([&] { args.input_scale.shape[0] = 8; }, "shape [8]; its shape must be [1]");
+  expect_refused([&] { args.gate_up_scales.strides[1] = 2; }, "its last stride must be 1");
+
+  spec.weights = WeightFormat::fp8_tensor;
+  spec.smoothing = false;
+  args.smoothing = {};
+  args.gate_up.dtype = args.down.dtype = MOEJIT_E4M3;
+  args.gate_up_scales = tensor(far_address(10), DType::fp32, {8, 2});
+  args.down_scales = tensor(far_address(11), DType::fp32, {8});
+  EXPECT_EQ(bound().scales.down, far_address(11));
+  expect_refused([&] { args.gate_up_scales = args.down_scales; }, "shape [8]; its shape must be [8, 2]");
+}
+
+TEST_F(BindTest, PackedWeightsAreRowsOfBytes) {
+  spec.weights = WeightFormat::int4;
+  spec.act_order = true;
+  // Each 16 x 64 unit has 512 bytes of codes and 32 of scales.
+  expect_refused([] {}, fmt::format("its shape must be [8, {}]", 12 * 2 * 544));
+  args.gate_up = tensor(far_address(3), DType::uint8, {8, 12 * 2 * 544});
+  args.down = tensor(far_address(4), DType::uint8, {8, 8 * 2 * 544});
+  args.input_order = tensor(far_address(10), DType::int32, {8, 128});
+  EXPECT_EQ(bound().input_order, far_address(10));
+  expect_belongs_to_spec(&moejit_args::input_order, "input_order");
+}
+
 TEST_F(BindTest, RouterTensorsFollowTheSpec) {
   spec.router = Router::sigmoid_bias;
   args.selection_bias = tensor(far_address(10), DType::bf16, {8});
