@@ -56,15 +56,6 @@ std::string_view score_name(Router router) {
   return sigmoid ? "sigmoid" : "softmax";
 }
 
-void leave_out_shared_expert(Layer& layer, std::string_view reason) {
-  if (layer.spec.shared_intermediate == 0) return;
-  layer.notes.push_back(
-      fmt::format("The shared expert, {} wide, is left to the caller: {}.", layer.spec.shared_intermediate, reason));
-  layer.spec.shared_intermediate = 0;
-  layer.spec.shared_gate = false;
-  layer.sources.erase("shared_intermediate");
-}
-
 /// Reads what all of a model's MoE layers have in common.
 class CommonReader {
  public:
@@ -264,22 +255,19 @@ Model read_config(const Node& top, const Node& side_file) {
   const Node side_settings = side_file["quantization"] ? side_file["quantization"] : side_file;
   const Node settings =
       side_settings["quant_algo"] ? side_settings : outermost(scopes, {"quantization_config", "compression_config"});
-  const std::vector<Format> formats = read_formats(settings, outermost(scopes, {"expert_dtype"}), family, indices);
+  const std::vector<LayerFormat> formats = read_formats(settings, outermost(scopes, {"expert_dtype"}), family, indices);
 
   std::vector<Layer> layers;
   for (const Layer& common : commons) {
     for (std::size_t i = 0; i < indices.size(); ++i) {
       Layer& layer = layers.emplace_back(common);
       if (kinds.numbered) layer.indices = {indices[i]};
-      layer.spec.weights = formats[i].weights;
-      layer.sources["weights"] = formats[i].source.empty() ? layer.sources["dtype"] : formats[i].source;
-      if (layer.spec.transposed && layer.spec.weights != WeightFormat::native) {
-        layer.spec.transposed = false;
-        layer.sources["transposed"] = layer.sources["weights"];
-      }
+      set_format(layer, formats[i].routed);
+      if (!formats[i].shared_difference.empty()) leave_out_shared_expert(layer, formats[i].shared_difference);
       layer.spec.hash_routing = kinds.kinds[indices[i]] == LayerKind::hash_routed;
       if (layer.spec.hash_routing) layer.sources["hash_routing"] = kinds.hash_source;
       if (layer.spec.activation == Activation::swiglu_step) read_layer_limit(config, indices[i], layer);
+      leave_out_refused_shared_expert(layer);
     }
   }
   return {.name = {}, .model_type = type.word(), .layers = distinct(std::move(layers))};

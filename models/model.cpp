@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "codegen/error.hpp"
+#include "codegen/spec.hpp"
 #include "models/config.hpp"
 
 namespace moejit::models {
@@ -26,6 +27,33 @@ Model read_model(const std::filesystem::path& path) {
 std::string lower_case(std::string text) {
   std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
   return text;
+}
+
+void leave_out_shared_expert(Layer& layer, std::string_view reason) {
+  if (layer.spec.shared_intermediate == 0) return;
+  layer.notes.push_back(
+      fmt::format("The shared expert, {} wide, is left to the caller: {}.", layer.spec.shared_intermediate, reason));
+  layer.spec.shared_intermediate = 0;
+  layer.spec.shared_gate = false;
+  layer.sources.erase("shared_intermediate");
+  layer.sources.erase("shared_gate");
+}
+
+std::optional<std::string> why_refused(const Spec& spec) {
+  try {
+    codegen::check_buildable(spec, 1);
+    return std::nullopt;
+  } catch (const Failure& failure) {
+    return failure.what();
+  }
+}
+
+void leave_out_refused_shared_expert(Layer& layer) {
+  const auto reason = why_refused(layer.spec);
+  if (!reason) return;
+  Layer without = layer;
+  leave_out_shared_expert(without, *reason);
+  if (!why_refused(without.spec)) layer = std::move(without);
 }
 
 std::vector<Layer> distinct(std::vector<Layer> layers) {

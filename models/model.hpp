@@ -3,7 +3,9 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "moejit/spec.hpp"
@@ -34,6 +36,14 @@ struct Model {
 [[nodiscard]] std::vector<std::string> preset_names();
 
 [[nodiscard]] std::string lower_case(std::string text);
+
+/// Empty if a plan can be made.
+[[nodiscard]] std::optional<std::string> why_refused(const Spec& spec);
+
+/// Takes any shared expert out of the Spec, and notes why.
+void leave_out_shared_expert(Layer& layer, std::string_view reason);
+/// Does so if the shared expert is all that stands in the way of a plan.
+void leave_out_refused_shared_expert(Layer& layer);
 
 /// Joins the layers whose Specs are equal.
 [[nodiscard]] std::vector<Layer> distinct(std::vector<Layer> layers);

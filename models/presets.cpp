@@ -20,8 +20,10 @@ std::vector<Preset> presets() {
   constexpr std::string_view normalised = R"("norm_topk_prob": true)";
   constexpr std::string_view fp8 = R"("quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]})";
   constexpr std::string_view int4 = R"("quantization_config": {"config_groups": {"group_0": {
-      "targets": ["Linear"], "weights": {"type": "int", "num_bits": 4}}}})";
+      "targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "group_size": 32}}},
+      "ignore": ["re:.*shared_experts.*"]})";
   constexpr std::string_view mxfp4 = R"("quantization_config": {"quant_method": "mxfp4"})";
+  constexpr std::string_view fp4_experts = R"("expert_dtype": "fp4")";
   constexpr std::string_view kimi_k2 =
       R"("n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827, "first_k_dense_replace": 1)";
   constexpr std::string_view scale_2_5 = R"("routed_scaling_factor": 2.5)";
@@ -40,8 +42,8 @@ std::vector<Preset> presets() {
       {"qwen3.5-397b", "qwen3_5_moe", 60, 512, 10, 4096, 1024, {R"("shared_expert_intermediate_size": 1024)"}},
       {"deepseek-v2-lite", "deepseek_v2", 27, 64, 6, 2048, 1408, {R"("first_k_dense_replace": 1)"}},
       {"deepseek-v3", "deepseek_v3", 61, 256, 8, 7168, 2048, {fp8}},
-      {"deepseek-v4-flash", "deepseek_v4", 43, 256, 6, 4096, 2048, {mxfp4}},
-      {"deepseek-v4-pro", "deepseek_v4", 61, 384, 6, 7168, 3072, {mxfp4, scale_2_5}},
+      {"deepseek-v4-flash", "deepseek_v4", 43, 256, 6, 4096, 2048, {fp8, fp4_experts}},
+      {"deepseek-v4-pro", "deepseek_v4", 61, 384, 6, 7168, 3072, {fp8, fp4_experts, scale_2_5}},
       {"kimi-k2", "kimi_k2", 61, 384, 8, 7168, 2048, {kimi_k2, fp8}},
       {"kimi-k2.5", "kimi_k25", 61, 384, 8, 7168, 2048, {kimi_k2, int4}},
       {"kimi-k3", "kimi_k3", 93, 896, 16, 7168, 3072, {mxfp4, R"("routed_expert_hidden_size": 3584)"}},

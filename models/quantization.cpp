@@ -9,86 +9,11 @@
 #include <unordered_map>
 
 #include "codegen/names.hpp"
+#include "codegen/spec.hpp"
+#include "models/schemes.hpp"
 
 namespace moejit::models {
 namespace {
-
-using enum WeightFormat;
-
-constexpr std::string_view no_such_format =
-    "moejit has no such weight format. To describe the dequantised model, remove the quantisation settings";
-
-Format integer_format(const Node& bits, bool quantised_activations = false) {
-  if (bits.integer() != 4 && bits.integer() != 8) bits.reject(no_such_format);
-  if (bits.integer() == 4) return {int4, bits.key()};
-  return {quantised_activations ? int8_w8a8 : int8, bits.key()};
-}
-
-Format modelopt_format(const Node& algorithm) {
-  static const std::map<std::string, WeightFormat> formats{
-      {"fp8", fp8_tensor},       {"fp8_per_channel_per_token", fp8_channel},
-      {"fp8_pb_wo", fp8_block},  {"fp8_block_scales", fp8_block},
-      {"w8a16", int8},           {"w8a8_sq_per_channel", int8_w8a8},
-      {"w4a16_awq", int4},       {"w4a8_awq", int4},
-      {"mxfp4", mxfp4},          {"w4a16_mxfp4", mxfp4},
-      {"w4a8_mxfp4_fp8", mxfp4}, {"nvfp4", nvfp4},
-      {"nvfp4_awq", nvfp4},      {"w4a16_nvfp4", nvfp4},
-      {"w4a8_nvfp4_fp8", nvfp4}};
-  if (!formats.contains(algorithm.word())) algorithm.reject(no_such_format);
-  return {formats.at(algorithm.word()), algorithm.key()};
-}
-
-/// One of compressed-tensors' config_groups.
-Format group_format(const Node& group) {
-  const Node weights = group["weights"];
-  if (!weights) return {native, weights.key()};
-  const Node bits = weights["num_bits"];
-  if (weights["type"].word() == "int") return integer_format(bits, static_cast<bool>(group["input_activations"]));
-  const Node size = weights["group_size"];
-  if (bits.integer() == 4) {
-    if (size.integer() != 16 && size.integer() != 32) size.reject(no_such_format);
-    return {size.integer() == 16 ? nvfp4 : mxfp4, weights.key()};
-  }
-  if (bits.integer() != 8) bits.reject(no_such_format);
-  const Node strategy = weights["strategy"];
-  if (!strategy || strategy.word() == "tensor") return {fp8_tensor, weights.key()};
-  if (strategy.word() != "channel" && strategy.word() != "block") strategy.reject(no_such_format);
-  return {strategy.word() == "block" ? fp8_block : fp8_channel, weights.key()};
-}
-
-Format fp8_format(const Node& settings) {
-  const Node block = settings["weight_block_size"];
-  if (!block) return {fp8_tensor, settings["quant_method"].key()};
-  for (const Node& side : {block.at(0), block.at(1)}) {
-    if (side.integer() != 128) side.reject(no_such_format);
-  }
-  return {fp8_block, block.key()};
-}
-
-/// The format of experts that no list names.
-Format default_format(const Node& settings, const Node& expert_dtype) {
-  const Node algorithm = settings["quant_algo"];
-  if (algorithm && !settings["quantized_layers"]) return modelopt_format(algorithm);
-  for (const auto& [name, group] : algorithm ? Node().members() : settings["config_groups"].members()) {
-    if (!group["targets"]) return group_format(group);
-    for (const Node& target : group["targets"].items()) {
-      if (target.text() == "Linear") return group_format(group);
-    }
-  }
-  if (expert_dtype && expert_dtype.word() == "fp4") return {mxfp4, expert_dtype.key()};
-  if (expert_dtype && expert_dtype.word() != "fp8") expert_dtype.reject(no_such_format);
-  if (!settings) return {};
-
-  const Node method = settings["quant_method"];
-  const std::string name = method ? method.word() : "";
-  if (name == "fp8") return fp8_format(settings);
-  if (algorithm || settings["config_groups"]) return {native, settings.key()};
-  if (name == "fbgemm_fp8") return {fp8_channel, method.key()};
-  if (name == "mxfp4") return {mxfp4, method.key()};
-  if (name == "gptq" || name == "awq" || name == "auto-round")
-    return integer_format(settings.first_of({"bits", "w_bit"}));
-  method.reject(no_such_format);
-}
 
 /// Module names and patterns, each with a format. The first that was added wins.
 class Rules {
@@ -170,7 +95,7 @@ class Rules {
 Rules read_rules(const Node& settings) {
   Rules rules;
   const auto leave_alone = [&](std::string pattern, const Node& source, const Node& list) {
-    rules.add(std::move(pattern), source, [key = list.key()] { return Format{native, key}; });
+    rules.add(std::move(pattern), source, [key = list.key()] { return Format{WeightFormat::native, key}; });
   };
   for (const std::string_view list : {"ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers"}) {
     for (const Node& entry : settings[list].items()) leave_alone(entry.text(), entry, settings[list]);
@@ -180,13 +105,15 @@ Rules read_rules(const Node& settings) {
     const std::string regex = "re:" + pattern.substr(pattern.starts_with("-:") || pattern.starts_with("+:") ? 2 : 0);
     if (pattern.starts_with("-:")) {
       leave_alone(regex, changes, settings["dynamic"]);
-    } else if (const Node bits = changes["bits"]) {
-      rules.add(regex, changes, [bits] { return integer_format(bits); });
+    } else if (changes.first_of({"bits", "group_size", "sym", "desc_act"})) {
+      rules.add(regex, changes, [settings, node = changes] { return gptq_format(settings, node); });
     }
   }
   for (const auto& [name, entry] : settings["quantized_layers"].members()) {
     rules.add(name, entry, [node = entry, key = settings["quantized_layers"].key()] {
-      return Format{modelopt_format(node["quant_algo"]).weights, key};
+      Format format = modelopt_format(node);
+      format.source = key;
+      return format;
     });
   }
   if (settings["quant_algo"]) return rules;  // ModelOpt's config_groups only repeat the above, less exactly
@@ -198,12 +125,12 @@ Rules read_rules(const Node& settings) {
   return rules;
 }
 
-/// The names that checkpoints give to one projection of a layer's first expert.
-std::vector<std::string> spellings(const Family& family, int layer, const Names& projections) {
+/// The names that checkpoints give to one projection of a layer's modules.
+std::vector<std::string> spellings(const std::vector<std::string>& modules, int layer, const Names& projections) {
   std::vector<std::string> names;
   for (const std::string_view root :
        {"model.", "model.language_model.", "language_model.model.", "thinker.model.", "backbone.", ""}) {
-    for (const std::string_view module : family.modules) {
+    for (const std::string& module : modules) {
       for (const std::string_view projection : projections) {
         names.push_back(fmt::format("{}layers.{}.{}.{}", root, layer, module, projection));
       }
@@ -212,23 +139,84 @@ std::vector<std::string> spellings(const Family& family, int layer, const Names&
   return names;
 }
 
+/// Most families keep the shared expert beside the routed ones; Granite and Step keep it at the top of the layer.
+std::vector<std::string> shared_modules(const Family& family) {
+  std::vector<std::string> modules{"shared_mlp", "share_expert"};
+  for (std::string_view module : family.modules) {
+    if (!module.ends_with(".experts")) continue;
+    module.remove_suffix(std::string_view("experts").size());
+    for (const char* name : {"shared_experts", "shared_expert"}) modules.push_back(fmt::format("{}{}", module, name));
+  }
+  return modules;
+}
+
+/// Equal for formats that one Spec can hold.
+std::string description(const Format& format) {
+  std::string text(format.weights == WeightFormat::native ? "16-bit" : codegen::name_of(format.weights));
+  if (codegen::packing_of({.weights = format.weights}).is_integer()) {
+    text += format.group_size > 0 ? fmt::format(" in groups of {}", format.group_size) : " by whole rows";
+  }
+  return fmt::format("{}{}{}{}", text, format.zero_points ? " with zero points" : "",
+                     format.act_order ? " in act order" : "", format.static_scales ? " with static scales" : "");
+}
+
+std::string shared_difference(const Rules& rules, const Node& settings, const Family& family, int layer,
+                              const Format& routed) {
+  if (family.shared.keys.empty()) return "";
+  for (const Names& projections : {Names{"up_proj", "w3", "input_linear"}, Names{"down_proj", "w2", "output_linear"}}) {
+    try {
+      // expert_dtype speaks only of the routed experts.
+      const Format shared = rules.format_of(spellings(shared_modules(family), layer, projections),
+                                            [&] { return default_format(settings, Node()); });
+      if (description(shared) == description(routed)) continue;
+      return fmt::format("it is {}, and the routed experts are {}", description(shared), description(routed));
+    } catch (const Failure& failure) {
+      return fmt::format("its format is not known ({})", failure.what());
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
-std::vector<Format> read_formats(const Node& settings, const Node& expert_dtype, const Family& family,
-                                 const std::vector<int>& layers) {
+void set_format(Layer& layer, const Format& format) {
+  Spec& spec = layer.spec;
+  spec.weights = format.weights;
+  spec.group_size = format.group_size;
+  spec.zero_points = format.zero_points;
+  spec.act_order = format.act_order;
+  spec.static_scales = format.static_scales;
+  for (const char* field : {"group_size", "zero_points", "scale_dtype", "act_order", "static_scales"})
+    layer.sources.erase(field);
+  layer.sources["weights"] = format.source.empty() ? layer.sources["dtype"] : format.source;
+  layer.sources.insert(format.detail_sources.begin(), format.detail_sources.end());
+  spec.scale_dtype = Spec{}.scale_dtype;
+  if (codegen::packing_of(spec).is_integer()) {
+    spec.scale_dtype = format.fp16_scales ? DType::fp16 : spec.dtype;
+    if (layer.sources.contains("dtype")) layer.sources.try_emplace("scale_dtype", layer.sources["dtype"]);
+  }
+  if (spec.transposed && spec.weights != WeightFormat::native) {
+    spec.transposed = false;
+    layer.sources["transposed"] = layer.sources["weights"];
+  }
+}
+
+std::vector<LayerFormat> read_formats(const Node& settings, const Node& expert_dtype, const Family& family,
+                                      const std::vector<int>& layers) {
   const Rules rules = read_rules(settings);
   const std::function fallback = [&] { return default_format(settings, expert_dtype); };
-  std::vector<Format> formats;
+  const std::vector<std::string> modules(family.modules.begin(), family.modules.end());
+  std::vector<LayerFormat> formats;
   for (const int layer : layers) {
     const Format up =
-        rules.format_of(spellings(family, layer, {"0.up_proj", "0.w3", "up_proj", "gate_up_proj"}), fallback);
-    const Format down = rules.format_of(spellings(family, layer, {"0.down_proj", "0.w2", "down_proj"}), fallback);
-    if (up.weights != down.weights) {
+        rules.format_of(spellings(modules, layer, {"0.up_proj", "0.w3", "up_proj", "gate_up_proj"}), fallback);
+    const Format down = rules.format_of(spellings(modules, layer, {"0.down_proj", "0.w2", "down_proj"}), fallback);
+    if (description(up) != description(down)) {
       throw Failure(Fault::unsupported,
                     "{} makes layer {}'s up weights {} and {} its down weights {}; a layer has one format", up.source,
-                    layer, codegen::name_of(up.weights), down.source, codegen::name_of(down.weights));
+                    layer, description(up), down.source, description(down));
     }
-    formats.push_back(down);
+    formats.push_back({down, shared_difference(rules, settings, family, layer, down)});
   }
   return formats;
 }

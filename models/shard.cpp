@@ -1,10 +1,15 @@
 #include "codegen/names.hpp"
+#include "codegen/spec.hpp"
 #include "models/model.hpp"
 
 namespace moejit::models {
 namespace {
 
-constexpr int width_unit = 8;
+/// fp8_block's weights are read in place, so a slice must start where a scale block does.
+int width_unit(const Spec& spec) {
+  if (spec.weights == WeightFormat::fp8_block) return device::scale_block;
+  return codegen::is_bytewise(spec) ? 16 : 8;
+}
 
 void check_rank(std::string_view flag, int ranks, int rank) {
   if (ranks < 1) throw Failure(Fault::invalid_argument, "{} is {}; it must be at least 1", flag, ranks);
@@ -16,13 +21,14 @@ void check_rank(std::string_view flag, int ranks, int rank) {
 
 /// One of `parts` equal parts of a field's value, which must be a multiple of `unit`.
 int split(Layer& layer, const std::string& field, int whole, std::string_view flag, std::int64_t parts, int unit) {
-  if (whole / unit % parts == 0) return static_cast<int>(whole / parts);
-  std::vector<int> possible;
-  for (int count = 1; count <= whole / unit; ++count) {
-    if (whole / unit % count == 0) possible.push_back(count);
+  if (whole % (unit * parts) == 0) return static_cast<int>(whole / parts);
+  std::vector<int> possible{1};
+  for (int count = 2; count <= whole / unit; ++count) {
+    if (whole % (unit * count) == 0) possible.push_back(count);
   }
   const std::string source = layer.sources.contains(field) ? fmt::format(" (from {})", layer.sources[field]) : "";
-  const std::string multiples = unit > 1 ? fmt::format(" that are multiples of {}", unit) : "";
+  const std::string_view reason = unit == device::scale_block ? ", the side of a scale block" : "";
+  const std::string multiples = unit > 1 ? fmt::format(" that are multiples of {}{}", unit, reason) : "";
   throw Failure(Fault::invalid_argument, "{} is {}, but {} is {}{} and has no {} equal parts{}; use one of {}", flag,
                 parts, field, whole, source, parts, multiples, fmt::join(possible, ", "));
 }
@@ -39,7 +45,7 @@ Layer shard(Layer layer, const Shard& rank) {
   check_rank("--ep", rank.ep, rank.ep_rank);
   Spec& spec = layer.spec;
   if (rank.tp > 1) {
-    spec.intermediate = split(layer, "intermediate", spec.intermediate, "--tp", rank.tp, width_unit);
+    spec.intermediate = split(layer, "intermediate", spec.intermediate, "--tp", rank.tp, width_unit(spec));
     credit(layer, "intermediate", "--tp");
     if (spec.down_bias && rank.tp_rank > 0) {
       spec.down_bias = false;  // The sum over the ranks must hold it once
@@ -57,9 +63,13 @@ Layer shard(Layer layer, const Shard& rank) {
     if (!spec.expert_map) credit(layer, "first_expert", "--ep-rank");
   }
   const std::int64_t ranks = std::int64_t{rank.tp} * rank.ep;
+  if (ranks > 1 && spec.weights == WeightFormat::fp8_block &&
+      spec.shared_intermediate % (ranks * device::scale_block) != 0) {
+    leave_out_shared_expert(layer, fmt::format("{} equal parts of it would cut a scale block", ranks));
+  }
   if (ranks > 1 && spec.shared_intermediate > 0) {
     spec.shared_intermediate =
-        split(layer, "shared_intermediate", spec.shared_intermediate, "--tp x --ep", ranks, width_unit);
+        split(layer, "shared_intermediate", spec.shared_intermediate, "--tp x --ep", ranks, width_unit(spec));
     if (rank.tp > 1) credit(layer, "shared_intermediate", "--tp");
     if (rank.ep > 1) credit(layer, "shared_intermediate", "--ep");
   }

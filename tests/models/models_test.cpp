@@ -185,6 +185,88 @@ TEST(Quantization, GivesEachLayerItsRealFormat) {
   }
 }
 
+Layer quantised_layer(std::string_view type, std::string_view settings, std::string_view more = R"("top_k": 50)") {
+  return read_keys(type, fmt::format(R"({}, "quantization_config": {{{}}})", more, settings)).layers.at(0);
+}
+
+TEST(Quantization, ReadsEachToolsDetailsAndShowsTheirKeys) {
+  using enum WeightFormat;
+  const auto group = [](std::string_view weights, std::string_view inputs = "null") {
+    return fmt::format(R"("config_groups": {{"g": {{"weights": {{{}}}, "input_activations": {}}}}})", weights, inputs);
+  };
+  const std::string e4m3 = R"("type": "float", "num_bits": 8)";
+  const std::vector<std::tuple<std::string, Spec, std::string, std::string>> cases{
+      {R"("quant_method": "gptq", "bits": 4, "group_size": 64, "sym": false, "desc_act": true)",
+       {.weights = int4, .group_size = 64, .zero_points = true, .scale_dtype = DType::fp16, .act_order = true},
+       "act_order",
+       "desc_act"},
+      {R"("quant_method": "gptq", "bits": 8, "group_size": -1, "desc_act": true)",
+       {.weights = int8, .group_size = 0, .scale_dtype = DType::fp16},
+       "scale_dtype",
+       "quant_method"},
+      {R"("quant_method": "gptq", "bits": 4, "dynamic": {"+:.*experts.*": {"group_size": 32}})",
+       {.weights = int4, .group_size = 32, .scale_dtype = DType::fp16},
+       "group_size",
+       "dynamic.+:.*experts.*.group_size"},
+      {R"("quant_method": "awq", "w_bit": 4, "q_group_size": 32)",
+       {.weights = int4, .group_size = 32, .zero_points = true, .scale_dtype = DType::fp16},
+       "group_size",
+       "q_group_size"},
+      {group(R"("type": "int", "num_bits": 4, "group_size": 32, "symmetric": false, "actorder": "group")"),
+       {.weights = int4, .group_size = 32, .zero_points = true, .act_order = true},
+       "zero_points",
+       "config_groups.g.weights.symmetric"},
+      {group(R"("type": "int", "num_bits": 8, "strategy": "channel", "actorder": "weight")"),
+       {.weights = int8, .group_size = 0},
+       "group_size",
+       "config_groups.g.weights.strategy"},
+      {group(e4m3, R"({"dynamic": false})"),
+       {.weights = fp8_tensor, .static_scales = true},
+       "static_scales",
+       "config_groups.g.input_activations.dynamic"},
+      {group(e4m3, R"({"dynamic": true})"),
+       {.weights = fp8_tensor},
+       "static_scales",
+       "config_groups.g.input_activations.dynamic"},
+      {R"("quant_method": "fp8", "activation_scheme": "static")",
+       {.weights = fp8_tensor, .static_scales = true},
+       "static_scales",
+       "activation_scheme"},
+      {R"("quant_algo": "FP8")", {.weights = fp8_tensor, .static_scales = true}, "static_scales", "quant_algo"},
+  };
+  for (auto [settings, expected, field, key] : cases) {
+    std::tie(expected.experts, expected.top_k, expected.hidden, expected.intermediate) = std::tuple(16, 2, 64, 96);
+    const Layer layer = quantised_layer("mixtral", settings);
+    EXPECT_EQ(layer.spec, expected) << settings;
+    EXPECT_EQ(layer.sources.at(field), "quantization_config." + key);
+  }
+  const std::string whole_rows = group(R"("type": "int", "num_bits": 4)");
+  EXPECT_EQ(quantised_layer("mixtral", whole_rows, R"("dtype": "float16")").spec.scale_dtype, DType::fp16);
+  EXPECT_THAT(error_of([] { quantised_layer("mixtral", R"("quant_method": "awq", "bits": 4, "group_size": 16)"); }),
+              HasSubstr("group_size is 16"));
+}
+
+TEST(Quantization, LeavesOutASharedExpertThatThePlanCannotHold) {
+  const std::string fp8 = R"("quant_method": "fp8")";
+  const std::string one = R"("n_shared_experts": 1)";
+  EXPECT_EQ(
+      quantised_layer("glm4_moe", fp8 + R"(, "ignore": ["re:.*shared_expert_gate$"])", one).spec.shared_intermediate,
+      96);
+  const std::vector<std::pair<Layer, std::string>> cases{
+      {quantised_layer("glm4_moe", fp8 + R"(, "ignore": ["*.mlp.shared_experts"])", one),
+       "it is 16-bit, and the routed experts are fp8_tensor"},
+      {quantised_layer("glm4_moe", R"("quant_method": "gptq", "bits": 4, "desc_act": true)", one), "act_order"},
+      {quantised_layer("glm4_moe", R"("quant_method": "mxfp4")", R"("n_shared_experts": 2)"), "a multiple of 64"},
+      {find_model("deepseek-v4-flash").layers[0], "it is fp8_block, and the routed experts are mxfp4"},
+      {find_model("kimi-k2.5").layers[0], "int4 in groups of 32"},
+      {shard(find_model("deepseek-v3").layers[0], {.ep = 32}), "cut a scale block"},
+  };
+  for (const auto& [layer, reason] : cases) {
+    EXPECT_EQ(layer.spec.shared_intermediate, 0);
+    EXPECT_THAT(layer.notes, testing::Contains(HasSubstr(reason)));
+  }
+}
+
 TEST(Quantization, ExpertDtypeOverridesTheMethod) {
   const Layer layer =
       read_keys("deepseek_v4", R"("expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"})").layers.at(0);
@@ -244,9 +326,9 @@ TEST_F(Files, RefusesWhatIsNotAConfig) {
   EXPECT_THAT(error_for(large), HasSubstr("over 64 MiB"));
 }
 
-TEST(Presets, AreAllValid) {
+TEST(Presets, CanAllBeBuilt) {
   for (const std::string& name : preset_names()) {
-    for (const Layer& layer : find_model(name).layers) EXPECT_NO_THROW(codegen::check_spec(layer.spec)) << name;
+    for (const Layer& layer : find_model(name).layers) EXPECT_EQ(why_refused(layer.spec), std::nullopt) << name;
   }
   EXPECT_THAT(error_of([] { std::ignore = find_model("qwen9"); }), HasSubstr("qwen3-30b"));
 }
@@ -286,6 +368,8 @@ TEST(Shard, ErrorsNameTheKeyAndTheSplitsThatWork) {
   EXPECT_THAT(error_for({.tp = 2, .ep = 2}), HasSubstr("shared_expert_intermediate_size"));
   EXPECT_THAT(error_for({.tp = 0}), HasSubstr("--tp is 0"));
   EXPECT_THAT(error_for({.ep = 2, .ep_rank = 2}), HasSubstr("--ep-rank is 2"));
+  EXPECT_THAT(error_of([] { std::ignore = shard(find_model("minimax-m2.5").layers[0], {.tp = 8}); }),
+              HasSubstr("multiples of 128, the side of a scale block; use one of 1, 2, 3, 4, 6, 12"));
 }
 
 }  // namespace

@@ -1,0 +1,173 @@
+#include "models/schemes.hpp"
+
+#include "codegen/spec.hpp"
+
+namespace moejit::models {
+namespace {
+
+using enum WeightFormat;
+
+constexpr std::string_view no_such_format =
+    "moejit has no such weight format. To describe the dequantised model, remove the quantisation settings";
+
+bool is_on(const Node& flag, bool fallback) { return flag ? flag.boolean() : fallback; }
+
+template <class T>
+void set_detail(Format& format, T Format::*member, const char* field, T value, const Node& source) {
+  format.*member = value;
+  format.detail_sources[field] = source ? source.key() : "default";
+}
+
+void set_group_size(Format& format, const Node& size, int fallback) {
+  const int value = size ? size.integer() : fallback;
+  if (value != -1 && value != 32 && value != 64 && value != 128) size.reject(no_such_format);
+  set_detail(format, &Format::group_size, "group_size", std::max(value, 0), size);
+}
+
+void set_zero_points(Format& format, bool value, const Node& source) {
+  set_detail(format, &Format::zero_points, "zero_points", value, source);
+}
+
+/// An order of the columns changes nothing where a row has one scale.
+void set_act_order(Format& format, bool value, const Node& source) {
+  set_detail(format, &Format::act_order, "act_order", value && format.group_size > 0, source);
+}
+
+void set_static_scales(Format& format, bool value, const Node& source) {
+  set_detail(format, &Format::static_scales, "static_scales", value, source);
+}
+
+Format integer_format(const Node& bits) {
+  if (bits.integer() != 4 && bits.integer() != 8) bits.reject(no_such_format);
+  return {bits.integer() == 4 ? int4 : int8, bits.key()};
+}
+
+void require_square_blocks(const Node& block) {
+  for (const Node& side : {block.at(0), block.at(1)}) {
+    if (side.integer() != 128) side.reject(no_such_format);
+  }
+}
+
+Format fp8_format(const Node& settings) {
+  const Node block = settings["weight_block_size"];
+  if (block) require_square_blocks(block);
+  Format format = block ? Format{fp8_block, block.key()} : Format{fp8_tensor, settings["quant_method"].key()};
+  const Node scheme = settings["activation_scheme"];
+  set_static_scales(format, scheme && scheme.word() == "static", scheme);
+  return format;
+}
+
+Format integer_group_format(const Node& weights, bool quantized_activations) {
+  Format format = integer_format(weights["num_bits"]);
+  const Node symmetric = weights["symmetric"];
+  const Node size = weights["group_size"];
+  if (format.weights == int8 && quantized_activations) {
+    if (!is_on(symmetric, true)) symmetric.reject(no_such_format);
+    if (size && size.integer() != -1) size.reject(no_such_format);
+    return {int8_w8a8, format.source};
+  }
+  set_group_size(format, size, -1);
+  if (!size && weights["strategy"]) format.detail_sources["group_size"] = weights["strategy"].key();
+  set_zero_points(format, !is_on(symmetric, true), symmetric);
+  // With "weight", or its alias "static", the order was used only while quantising.
+  const Node order = weights["actorder"];
+  set_act_order(format, order.is_text() ? order.word() == "group" || order.word() == "dynamic" : is_on(order, false),
+                order);
+  return format;
+}
+
+Format float_group_format(const Node& weights) {
+  const Node bits = weights["num_bits"];
+  const Node size = weights["group_size"];
+  if (bits.integer() == 4) {
+    if (size.integer() != 16 && size.integer() != 32) size.reject(no_such_format);
+    return {size.integer() == 16 ? nvfp4 : mxfp4, weights.key()};
+  }
+  if (bits.integer() != 8) bits.reject(no_such_format);
+  const Node strategy = weights["strategy"];
+  if (!strategy || strategy.word() == "tensor") return {fp8_tensor, weights.key()};
+  if (strategy.word() == "channel") return {fp8_channel, weights.key()};
+  if (strategy.word() != "block") strategy.reject(no_such_format);
+  if (const Node block = weights["block_structure"]; block.is_list()) require_square_blocks(block);
+  return {fp8_block, weights.key()};
+}
+
+}  // namespace
+
+Format gptq_format(const Node& settings, const Node& changes) {
+  const auto setting = [&](const Names& keys) {
+    return changes.first_of(keys) ? changes.first_of(keys) : settings.first_of(keys);
+  };
+  const Node method = settings["quant_method"];
+  Format format = integer_format(setting({"bits", "w_bit"}));
+  set_group_size(format, setting({"group_size", "q_group_size"}), 128);
+  set_detail(format, &Format::fp16_scales, "scale_dtype", true, method);
+  if (method && method.word() == "awq") {
+    set_zero_points(format, is_on(setting({"zero_point"}), true), setting({"zero_point"}));
+  } else {
+    set_zero_points(format, !is_on(setting({"sym"}), true), setting({"sym"}));
+    set_act_order(format, is_on(setting({"desc_act"}), false), setting({"desc_act"}));
+  }
+  return format;
+}
+
+Format modelopt_format(const Node& settings) {
+  static const std::map<std::string, WeightFormat> formats{
+      {"fp8", fp8_tensor},       {"fp8_per_channel_per_token", fp8_channel},
+      {"fp8_pb_wo", fp8_block},  {"fp8_block_scales", fp8_block},
+      {"w8a16", int8},           {"w8a8_sq_per_channel", int8_w8a8},
+      {"w4a16_awq", int4},       {"w4a8_awq", int4},
+      {"mxfp4", mxfp4},          {"w4a16_mxfp4", mxfp4},
+      {"w4a8_mxfp4_fp8", mxfp4}, {"nvfp4", nvfp4},
+      {"nvfp4_awq", nvfp4},      {"w4a16_nvfp4", nvfp4},
+      {"w4a8_nvfp4_fp8", nvfp4}};
+  const Node algorithm = settings["quant_algo"];
+  if (!formats.contains(algorithm.word())) algorithm.reject(no_such_format);
+  Format format{formats.at(algorithm.word()), algorithm.key()};
+  if (format.weights == fp8_tensor || format.weights == int8_w8a8) set_static_scales(format, true, algorithm);
+  if (format.weights == int4 || format.weights == int8) {
+    set_group_size(format, settings["group_size"], format.weights == int4 ? 128 : -1);
+    set_zero_points(format, is_on(settings["has_zero_point"], false), settings["has_zero_point"]);
+  }
+  return format;
+}
+
+Format group_format(const Node& group) {
+  const Node weights = group["weights"];
+  const Node inputs = group["input_activations"];
+  if (!weights) return {native, weights.key()};
+  Format format = weights["type"].word() == "int" ? integer_group_format(weights, static_cast<bool>(inputs))
+                                                  : float_group_format(weights);
+  if (inputs && codegen::is_bytewise({.weights = format.weights})) {
+    // A static scale that comes with a zero point does not give the range, so such activations are scaled dynamically.
+    const Node dynamic = inputs["dynamic"];
+    set_static_scales(format, !dynamic.is_text() && !is_on(dynamic, false) && is_on(inputs["symmetric"], true),
+                      dynamic ? dynamic : inputs);
+  }
+  return format;
+}
+
+Format default_format(const Node& settings, const Node& expert_dtype) {
+  const Node algorithm = settings["quant_algo"];
+  if (algorithm && !settings["quantized_layers"]) return modelopt_format(settings);
+  for (const auto& [name, group] : algorithm ? Node().members() : settings["config_groups"].members()) {
+    if (!group["targets"]) return group_format(group);
+    for (const Node& target : group["targets"].items()) {
+      if (target.text() == "Linear") return group_format(group);
+    }
+  }
+  if (expert_dtype && expert_dtype.word() == "fp4") return {mxfp4, expert_dtype.key()};
+  if (expert_dtype && expert_dtype.word() != "fp8") expert_dtype.reject(no_such_format);
+  if (!settings) return {};
+
+  const Node method = settings["quant_method"];
+  const std::string name = method ? method.word() : "";
+  if (name == "fp8") return fp8_format(settings);
+  if (algorithm || settings["config_groups"]) return {native, settings.key()};
+  if (name == "fbgemm_fp8") return {fp8_channel, method.key()};
+  if (name == "mxfp4") return {mxfp4, method.key()};
+  if (name == "gptq" || name == "awq" || name == "auto-round") return gptq_format(settings, Node());
+  method.reject(no_such_format);
+}
+
+}  // namespace moejit::models
