@@ -99,7 +99,8 @@ struct Bench {
                Measurement& result) const {
     const runtime::LoadedProgram loaded =
         tuning::load_attempt(gpu.device, program, compiler.attempt(runtime::sources_of({&program, 1})));
-    const tuning::CheckResult check = checker.check(tokens, tuning::launch_of(loaded));
+    const tuning::CheckResult check =
+        checker.check(tokens, tuning::launch_of(loaded), tuning::tolerance_of(program.spec, program.config));
     result.error = check.error;
     if (!check.passed()) result.status = "wrong: " + check.fault;
     const std::vector<device::Args> calls = problem.calls(tokens);

@@ -55,6 +55,12 @@ std::vector<SuiteRow> suite_rows(const BenchOptions& options) {
                   options.suite);
   }
   for (SuiteRow& row : rows) {
+    if (!options.as_weights.empty()) {
+      set_weights(row.spec, "--as-weights", options.as_weights);
+      // The row's times are another format's.
+      row.best_peer_us.reset();
+      row.other_cells.clear();
+    }
     if (dtype) row.spec.dtype = codegen::parse_name<DType>("--dtype", dtype.mapped());
     codegen::check_spec(row.spec);
     // The recorded figures are for uniform routing.

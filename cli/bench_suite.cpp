@@ -107,11 +107,7 @@ SuiteRow read_row(const Cells& names, const Cells& cells) {
               .top_k = whole("top_k"),
               .hidden = whole("hidden"),
               .intermediate = whole("intermediate")};
-  if (const std::string weights = lower_case(named["weights"]); weights == "bf16" || weights == "fp16") {
-    row.spec.dtype = codegen::parse_name<DType>("weights", weights);
-  } else {
-    row.spec.weights = codegen::parse_name<WeightFormat>("weights, when not bf16 or fp16,", weights);
-  }
+  set_weights(row.spec, "weights", named["weights"]);
   codegen::check_spec(row.spec);
   row.tokens = whole("tokens");
   if (row.tokens < 1 || row.tokens > codegen::max_plan_tokens) {
@@ -124,6 +120,15 @@ SuiteRow read_row(const Cells& names, const Cells& cells) {
 }
 
 }  // namespace
+
+void set_weights(Spec& spec, std::string_view field, const std::string& name) {
+  if (const std::string weights = lower_case(name); weights == "bf16" || weights == "fp16") {
+    spec.weights = WeightFormat::native;
+    spec.dtype = codegen::parse_name<DType>(field, weights);
+  } else {
+    spec.weights = codegen::parse_name<WeightFormat>(fmt::format("{}, when not bf16 or fp16,", field), weights);
+  }
+}
 
 std::optional<double> parse_number(const std::string& text) { return parse<double>(text); }
 

@@ -26,6 +26,9 @@ struct SuiteRow {
 /// Throws a Failure that names the line and the column. Never empty.
 [[nodiscard]] std::vector<SuiteRow> read_suite(const std::string& path);
 
+/// `name` is a format, or the dtype of 16-bit weights. An error names `field`.
+void set_weights(Spec& spec, std::string_view field, const std::string& name);
+
 using Cells = std::vector<std::string>;
 /// Skips blank rows, and puts the file and the line in front of any error, those of `visit` too.
 void for_each_csv_row(const std::string& path, const std::function<void(const Cells&)>& visit);

@@ -21,10 +21,8 @@ std::string as_ranges(const std::vector<int>& indices) {
 }
 
 void note_if_refused(models::Layer& layer) {
-  try {
-    codegen::check_buildable(layer.spec, 1);
-  } catch (const Failure& failure) {
-    layer.notes.push_back(fmt::format("A plan for this layer is refused: {}.", failure.what()));
+  if (const auto reason = models::why_refused(layer.spec)) {
+    layer.notes.push_back(fmt::format("A plan for this layer is refused: {}.", *reason));
   }
 }
 
@@ -38,7 +36,7 @@ void print_layer(const models::Layer& layer) {
   const ordered_json fields = to_json(layer.spec);
   for (const auto& [field, value] : fields.items()) {
     const bool is_set = layer.sources.contains(field);
-    if (!is_set && (!value.is_string() || field == "layout")) continue;
+    if (!is_set && (!value.is_string() || field == "layout" || field == "scale_dtype")) continue;
     fmt::print("  {:<20} {:<18} {}\n", field, value.is_string() ? value.get<std::string>() : value.dump(),
                is_set ? layer.sources.at(field) : "default");
   }

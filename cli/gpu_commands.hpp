@@ -42,6 +42,7 @@ struct BenchOptions {
   KernelOptions kernels;
   FirstUseOptions first_use;
   std::string suite;
+  std::string as_weights;  ///< Replaces the format of the suite's chosen rows
   std::vector<std::string> layers;
   std::vector<int> tokens;
   std::vector<std::string> configs;  ///< Each a config, "default" or "@FILE"

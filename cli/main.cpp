@@ -36,7 +36,7 @@ CLI::Option* add_field(CLI::App& command, const std::string& field, std::map<std
         [&fields, field](std::int64_t count) { fields[field] = fmt::to_string(count > 0); });
   }
   std::string choices = fmt::to_string(fmt::join(codegen::names<T>, ", "));
-  if (field == "dtype") choices = "bf16, fp16";
+  if (field == "dtype" || field == "scale_dtype") choices = "bf16, fp16";
   if (field == "weights") choices = "bf16, fp16, " + choices;
   const auto store = [&fields, field](const std::string& text) { fields[field] = text; };
   return command.add_option_function<std::string>(flag, store, choices)
@@ -135,6 +135,9 @@ void add_bench(CLI::App& app) {
   command.add_option("--layer", options.layers, "Only the suite's rows with these names")
       ->delimiter(',')
       ->allow_extra_args(false)
+      ->needs(suite);
+  command.add_option("--as-weights", options.as_weights, "Run the suite's chosen rows in this format instead")
+      ->type_name("NAME")
       ->needs(suite);
   command.add_option("--tokens", options.tokens, "Token counts, such as 1,16,256; with a suite, only those rows")
       ->delimiter(',')

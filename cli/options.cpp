@@ -5,6 +5,7 @@
 
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
+#include "models/quantization.hpp"
 
 namespace moejit::cli {
 namespace {
@@ -45,6 +46,16 @@ Fields with_native_weights_spelled_out(Fields fields) {
 
 void apply(const Fields& given, models::Layer& layer) {
   const Fields fields = with_native_weights_spelled_out(given);
+  // What the model says of its own format does not hold for another.
+  const WeightFormat weights =
+      fields.contains("weights") ? parse<WeightFormat>("--weights", fields.at("weights")) : layer.spec.weights;
+  if (weights != layer.spec.weights) {
+    models::set_format(layer, {weights, "--weights"});
+    if (layer.spec.interleaved && weights == WeightFormat::fp8_block) {
+      layer.spec.interleaved = false;
+      layer.sources["interleaved"] = "--weights";
+    }
+  }
   codegen::for_each_field(layer.spec, [&]<class T>(std::string_view name, T& value) {
     const std::string field(name);
     if (!fields.contains(field)) return;
@@ -85,6 +96,7 @@ std::vector<models::Model> resolve(const ModelOptions& options) {
     for (models::Layer& layer : model.layers) {
       apply(options.fields, layer);
       layer = models::shard(layer, options.shard);
+      if (!options.fields.contains("shared_intermediate")) models::leave_out_refused_shared_expert(layer);
       codegen::check_spec(layer.spec);
     }
     model.layers = models::distinct(std::move(model.layers));

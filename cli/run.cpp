@@ -17,35 +17,40 @@ using Json = nlohmann::ordered_json;
 /// A Problem's call as an engine would describe it to the C ABI.
 moejit_args described(const runtime::Plan& plan, const device::Args& args, const runtime::DeviceBuffer& workspace) {
   const Spec& spec = plan.spec();
-  using Shape = std::vector<std::int64_t>;
+  using runtime::Shape;
   const auto typed = [&](const void* data, auto type, const Shape& shape) {
     if (data == nullptr) return moejit_tensor{};
-    return moejit_contiguous(data, static_cast<int>(type), plan.device().ordinal, static_cast<int>(shape.size()),
-                             shape.data());
+    return moejit_contiguous(data, static_cast<int>(type), plan.device().ordinal, shape.rank, shape.axes.data());
   };
   const auto tensor = [&](const void* data, const Shape& shape) { return typed(data, spec.dtype, shape); };
   const auto table = [&](const device::Table& any, const Shape& shape) { return typed(any.data, any.type, shape); };
   const std::int64_t experts = codegen::local_experts(spec);
   const std::int64_t halves = codegen::is_gated(spec) ? 2 : 1;
-  const auto matrices = [&](const void* data, std::int64_t outputs, std::int64_t inputs) {
-    return tensor(data, spec.transposed ? Shape{experts, inputs, outputs} : Shape{experts, outputs, inputs});
-  };
   const Shape rows =
       spec.layout == Layout::batched ? Shape{experts, args.batch_rows, spec.hidden} : Shape{args.tokens, spec.hidden};
 
   moejit_args call{};
   call.struct_size = sizeof call;
-  call.input = tensor(args.input.data, rows);
+  call.input = typed(args.input.data, spec.quantized_input ? runtime::weight_dtype(spec) : spec.dtype, rows);
   call.output = tensor(args.output.data, rows);
   call.logits = table(args.logits, {args.tokens, spec.experts});
-  call.gate_up = matrices(args.gate_up, halves * spec.intermediate, spec.hidden);
-  call.down = matrices(args.down, spec.hidden, spec.intermediate);
+  const auto describe_experts = [&](bool shared, const codegen::Matrix& matrix, const void* data, const float* scales) {
+    const runtime::MatrixShapes shapes = runtime::matrix_shapes(spec, matrix, shared);
+    return std::pair(typed(data, runtime::weight_dtype(spec), shapes.weights),
+                     typed(scales, DType::fp32, shapes.scales));
+  };
+  std::tie(call.gate_up, call.gate_up_scales) =
+      describe_experts(false, codegen::gate_up_matrix(spec, spec.intermediate), args.gate_up, args.scales.gate_up);
+  std::tie(call.down, call.down_scales) =
+      describe_experts(false, codegen::down_matrix(spec, spec.intermediate), args.down, args.scales.down);
+  std::tie(call.shared_gate_up, call.shared_gate_up_scales) = describe_experts(
+      true, codegen::gate_up_matrix(spec, spec.shared_intermediate), args.shared_gate_up, args.shared_scales.gate_up);
+  std::tie(call.shared_down, call.shared_down_scales) = describe_experts(
+      true, codegen::down_matrix(spec, spec.shared_intermediate), args.shared_down, args.shared_scales.down);
   call.workspace = workspace.data();
   call.workspace_bytes = workspace.size();
   call.gate_up_bias = tensor(args.gate_up_bias, {experts, halves * spec.intermediate});
   call.down_bias = tensor(args.down_bias, {experts, spec.hidden});
-  call.shared_gate_up = tensor(args.shared_gate_up, {halves * spec.shared_intermediate, spec.hidden});
-  call.shared_down = tensor(args.shared_down, {spec.hidden, spec.shared_intermediate});
   call.shared_gate = tensor(args.shared_gate, {spec.hidden});
   call.selection_bias = table(args.selection_bias, {spec.experts});
   call.expert_scales = table(args.expert_scales, {spec.experts});
@@ -53,6 +58,13 @@ moejit_args described(const runtime::Plan& plan, const device::Args& args, const
   call.hash_table = table(args.hash_table, {args.vocabulary, spec.top_k});
   call.expert_map = typed(args.expert_map, DType::int32, {spec.experts});
   call.counts = typed(args.counts, DType::int32, {experts});
+  call.input_scale = typed(args.input_scale, DType::fp32, {1});
+  call.activation_scale = typed(args.activation_scale, DType::fp32, {1});
+  Shape scale_rows = rows;
+  scale_rows.axes[rows.rank - 1] = runtime::input_scale_columns(spec);
+  call.input_scales = table(args.input_scales, scale_rows);
+  call.smoothing = typed(args.smoothing, DType::fp32, {experts, spec.intermediate});
+  call.input_order = typed(args.input_order, DType::int32, {experts, spec.hidden});
   return call;
 }
 
@@ -98,13 +110,14 @@ Json run_layer(const Gpu& gpu, const std::string& name, const Spec& spec, const 
   const tuning::Launch launch = tuning::launch_of(plan);
   const std::vector<device::Args> calls = problem.calls(tokens);
 
-  const tuning::CheckResult eager = checker.check(tokens, launch);
+  const reference::Tolerance tolerance = tuning::tolerance_of(spec, plan.config_for(calls.front().tokens));
+  const tuning::CheckResult eager = checker.check(tokens, launch, tolerance);
   const runtime::Graph graph(
       probe.stream().get(), [&] { launch(calls.front(), problem.workspace().data(), probe.stream().get()); },
       CU_STREAM_CAPTURE_MODE_GLOBAL);
   graph.launch(probe.stream().get());
-  const tuning::CheckResult replayed =
-      checker.check(tokens, [&](const device::Args&, void*, CUstream stream) { graph.launch(stream); });
+  const tuning::CheckResult replayed = checker.check(
+      tokens, [&](const device::Args&, void*, CUstream stream) { graph.launch(stream); }, tolerance);
   const bool is_quick = std::int64_t{tokens} * spec.hidden <= 1 << 23;
   const int repeats = options.repeats.value_or(is_quick ? 100 : 10);
   const int differing = count_differing_runs(plan, problem, calls.front(), repeats);

@@ -1,11 +1,13 @@
 #include "tuning/check.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "codegen/launch.hpp"
+#include "codegen/source.hpp"
 #include "codegen/spec.hpp"
-#include "reference/number.hpp"
 #include "tuning/sample.hpp"
 
 namespace moejit::tuning {
@@ -26,6 +28,10 @@ std::vector<int> sample_live_rows(const std::vector<bool>& live, int count) {
 }
 
 }  // namespace
+
+reference::Tolerance tolerance_of(const Spec& spec, const codegen::Config& config) {
+  return codegen::quantizes_activations(spec, config) ? reference::quantized_tolerance : reference::exact_tolerance;
+}
 
 std::pair<int, int> Checker::key(int tokens, int row) const {
   return {problem_.spec().layout == Layout::tokens ? 0 : tokens, row};
@@ -53,7 +59,7 @@ Checker::Checker(Problem& problem, std::span<const int> token_counts, double mul
   not_finite_ = runtime::DeviceBuffer((most_tokens + 1) * sizeof(int));
 }
 
-CheckResult Checker::check(int tokens, const Launch& launch) const {
+CheckResult Checker::check(int tokens, const Launch& launch, const reference::Tolerance& tolerance) const {
   const Spec& spec = problem_.spec();
   const runtime::Stream& stream = problem_.probe().stream();
   const device::Args args = problem_.calls(tokens).front();
@@ -72,14 +78,23 @@ CheckResult Checker::check(int tokens, const Launch& launch) const {
   stream.copy(not_finite.data(), not_finite_.data(), not_finite.size() * sizeof(int));
 
   CheckResult result{.error = 0, .compared_rows = static_cast<int>(sample.size()), .fault = {}};
+  double missed_squares = 0;
+  double squares = 0;
   for (const int row : sample) {
     stream.copy(actual.data(), args.output.data + row * args.output.stride, row_bytes);
-    const double error = reference::relative_error(actual, spec.dtype, expected_.at(key(tokens, row)));
-    if (error > std::max(result.error, reference::row_tolerance)) {
-      result.fault =
-          fmt::format("row {} has relative error {:.3g}; the limit is {}", row, error, reference::row_tolerance);
+    const std::vector<double>& expected = expected_.at(key(tokens, row));
+    const double error = reference::relative_error(actual, spec.dtype, expected);
+    if (error > std::max(result.error, tolerance.row)) {
+      result.fault = fmt::format("row {} has relative error {:.3g}; the limit is {}", row, error, tolerance.row);
     }
     result.error = std::max(result.error, error);
+    const double row_squares = std::transform_reduce(expected.begin(), expected.end(), expected.begin(), 0.0);
+    missed_squares += error * error * row_squares;
+    squares += row_squares;
+  }
+  if (const double error = std::sqrt(missed_squares / squares); result.passed() && error > tolerance.output) {
+    result.fault = fmt::format("{} rows together have relative error {:.3g}; the limit is {}", sample.size(), error,
+                               tolerance.output);
   }
   for (int row = 0; row < rows; ++row) {
     if (not_finite[row] == (live[row] ? 0 : spec.hidden)) continue;

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "codegen/config.hpp"
+#include "reference/number.hpp"
 #include "tuning/problem.hpp"
 
 namespace moejit::tuning {
@@ -17,6 +19,8 @@ inline constexpr double thorough_check = 1e10;
 
 /// A byte that makes NaN in every float type, and -1 in every integer one.
 inline constexpr unsigned char poison = 0xFF;
+
+[[nodiscard]] reference::Tolerance tolerance_of(const Spec& spec, const codegen::Config& config);
 
 struct CheckResult {
   double error = 0;  ///< The largest relative L2 error of a compared row
@@ -33,7 +37,8 @@ class Checker {
 
   /// Poisons the output and the workspace, launches, and waits. Every row must be written, and no other; a sample of
   /// them, or all in a small case, must match the reference. `tokens` is one of the counts above.
-  [[nodiscard]] CheckResult check(int tokens, const Launch& launch) const;
+  [[nodiscard]] CheckResult check(int tokens, const Launch& launch,
+                                  const reference::Tolerance& tolerance = reference::exact_tolerance) const;
 
  private:
   /// In the tokens layout all token counts share their rows.

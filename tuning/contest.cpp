@@ -125,7 +125,9 @@ std::vector<Record> hold_contest(const runtime::Device& device, runtime::Compile
     std::string fault;
     try {
       candidate.loaded = load_attempt(device, candidate.program, candidate.attempts);
-      fault = checker.check(range.timed_tokens, launch_of(*candidate.loaded)).fault;
+      fault =
+          checker.check(range.timed_tokens, launch_of(*candidate.loaded), tolerance_of(spec, candidate.program.config))
+              .fault;
     } catch (const Failure& failure) {
       fault = failure.what();
     }

@@ -2,14 +2,17 @@
 
 #include <algorithm>
 
-#include "codegen/spec.hpp"
-
 namespace moejit::tuning {
 namespace {
 
 constexpr int fill_threads = 256;
 constexpr std::size_t most_fill_blocks = 8192;
 constexpr int read_bytes_per_thread = 64;
+
+unsigned fill_blocks(std::size_t threads) {
+  return static_cast<unsigned>(
+      std::clamp<std::size_t>(codegen::ceil_div<std::size_t>(threads, fill_threads), 1, most_fill_blocks));
+}
 
 runtime::SharedCubin compile_probe(runtime::Compiler& compiler) {
   const runtime::Compiler::Attempt attempt = compiler.attempt(std::array{probe_source()}).front();
@@ -23,6 +26,9 @@ Probe::Probe(const runtime::Device& device, runtime::Compiler& compiler) : Probe
 
 Probe::Probe(const runtime::Device& device, const runtime::Cubin& cubin)
     : fill_(device, cubin, "fill_normal", fill_threads),
+      fill_bytes_(device, cubin, "fill_bytes", fill_threads),
+      fill_scales_(device, cubin, "fill_scales", fill_threads),
+      fill_packed_(device, cubin, "fill_packed", fill_threads),
       count_(device, cubin, "count_not_finite", 32),
       sink_(sizeof(int)) {
   for (int shape = 0; shape < read_shapes; ++shape) {
@@ -38,11 +44,28 @@ Probe::Probe(const runtime::Device& device, const runtime::Cubin& cubin)
 
 void Probe::fill_normal(std::span<device::u16> data, DType dtype, std::uint64_t seed, double deviation,
                         const runtime::DeviceBuffer& column_offsets) const {
-  if (data.empty()) return;
-  const std::size_t blocks = std::min(codegen::ceil_div<std::size_t>(data.size(), fill_threads), most_fill_blocks);
-  fill_(static_cast<unsigned>(blocks), stream_.get(), data.data(), static_cast<device::i64>(data.size()),
+  fill_(fill_blocks(data.size()), stream_.get(), data.data(), static_cast<device::i64>(data.size()),
         static_cast<device::Type>(dtype), device::u64{seed}, static_cast<float>(deviation),
         column_offsets.data<float>(), static_cast<int>(column_offsets.size() / sizeof(float)));
+}
+
+void Probe::fill_bytes(std::span<device::u8> data, DType dtype, std::uint64_t seed) const {
+  fill_bytes_(fill_blocks(data.size()), stream_.get(), data.data(), static_cast<device::i64>(data.size()),
+              static_cast<device::Type>(dtype), device::u64{seed}, static_cast<float>(byte_deviation(dtype)));
+}
+
+void Probe::fill_scales(std::span<float> data, std::uint64_t seed, double mean) const {
+  fill_scales_(fill_blocks(data.size()), stream_.get(), data.data(), static_cast<device::i64>(data.size()),
+               device::u64{seed}, static_cast<float>(mean));
+}
+
+void Probe::fill_packed(std::span<device::u8> data, const Spec& spec, const codegen::Matrix& shape, std::uint64_t seed,
+                        double mean_scale) const {
+  const device::Packing packing = codegen::packing_of(spec);
+  const std::size_t units = data.size() / packing.unit_bytes();
+  fill_packed_(fill_blocks(units * 32), stream_.get(), data.data(), static_cast<device::i64>(units), packing,
+               static_cast<device::Type>(spec.scale_dtype), shape.halves, shape.columns, shape.depth, device::u64{seed},
+               static_cast<float>(mean_scale));
 }
 
 void Probe::count_not_finite(const device::u16* data, int rows, int width, DType dtype, int* counts) const {

@@ -7,6 +7,7 @@
 
 #include "codegen/launch.hpp"
 #include "codegen/spec.hpp"
+#include "runtime/bind.hpp"
 #include "tuning/sample.hpp"
 
 namespace moejit::tuning {
@@ -14,7 +15,6 @@ namespace {
 
 using device::u16;
 
-constexpr double cold_weight_bytes = 1.5e9;
 constexpr int vocabulary = 4096;
 constexpr int most_draws = 64;
 constexpr int most_counted_tokens = 2048;  // By then only an expert that is almost never chosen can be missing
@@ -66,6 +66,12 @@ u16* Problem::random_tensor(std::size_t count, double deviation) {
   return data;
 }
 
+float* Problem::random_scales(std::size_t count, double mean) {
+  auto* data = allocate<float>(count);
+  probe_.fill_scales({data, count}, 1000 + buffers_.size(), mean);
+  return data;
+}
+
 Problem::Problem(const Probe& probe, const Spec& spec, const ProblemOptions& options)
     : probe_(probe), spec_(spec), options_(options) {
   codegen::check_buildable(spec, options.max_tokens);
@@ -78,12 +84,28 @@ Problem::Problem(const Probe& probe, const Spec& spec, const ProblemOptions& opt
   workspace_ = runtime::DeviceBuffer(codegen::workspace_bytes(spec, options.max_tokens));
   make_rows(options.max_tokens + later_rows);
   make_router(options.max_tokens + later_rows);
-  make_weights();
+  make_side_tensors();
+  weights_ = std::make_unique<RandomWeights>(probe, spec, call_count(1));
   probe_.stream().synchronize();
 }
 
 void Problem::make_rows(std::size_t rows) {
-  first_call_.input = {random_tensor(rows * spec_.hidden, 1), spec_.hidden};
+  const DType bytes = runtime::weight_dtype(spec_);
+  const double input_scale = 1 / Probe::byte_deviation(bytes);
+  if (spec_.quantized_input) {
+    first_call_.input = {allocate<u16>(rows * spec_.hidden / 2), spec_.hidden / 2};
+    probe_.fill_bytes({buffers_.back().data<device::u8>(), rows * spec_.hidden}, bytes, 7);
+  } else {
+    first_call_.input = {random_tensor(rows * spec_.hidden, 1), spec_.hidden};
+  }
+  if (spec_.static_scales) {
+    // Activations have long tails, and int8's even steps are too coarse for all of them.
+    first_call_.input_scale = upload(std::vector{static_cast<float>(input_scale)});
+    first_call_.activation_scale = upload(std::vector{bytes == DType::int8 ? 7.0F / 127 : 16.0F / 448});
+  } else if (spec_.quantized_input) {
+    const int blocks = runtime::input_scale_columns(spec_);
+    first_call_.input_scales = {random_scales(rows * blocks, input_scale), blocks, device::Type::fp32};
+  }
   // The check looks at one row past the end.
   first_call_.output = {allocate<u16>((rows + 1) * spec_.hidden), spec_.hidden};
   if (options_.residual) first_call_.residual = {random_tensor(rows * spec_.hidden, 0.5), spec_.hidden};
@@ -143,48 +165,15 @@ void Problem::draw_routing(std::size_t first_row, std::size_t rows, std::uint64_
   draw_ids(first_call_.token_ids, vocabulary);
 }
 
-void Problem::make_weights() {
+void Problem::make_side_tensors() {
   const std::size_t experts = codegen::local_experts(spec_);
   const std::size_t hidden = spec_.hidden;
   const std::size_t halves = codegen::is_gated(spec_) ? 2 : 1;
   if (spec_.gate_up_bias) first_call_.gate_up_bias = random_tensor(experts * halves * spec_.intermediate, 0.5);
   if (spec_.down_bias) first_call_.down_bias = random_tensor(experts * hidden, 0.5);
   if (spec_.shared_gate) first_call_.shared_gate = random_tensor(hidden, 1 / std::sqrt(hidden));
-
-  struct Matrix {
-    const u16*& address;
-    std::size_t elements;
-    int depth;
-  };
-  const Matrix matrices[] = {
-      {first_call_.gate_up, experts * halves * spec_.intermediate * hidden, spec_.hidden},
-      {first_call_.down, experts * hidden * spec_.intermediate, spec_.intermediate},
-      {first_call_.shared_gate_up, halves * spec_.shared_intermediate * hidden, spec_.hidden},
-      {first_call_.shared_down, hidden * spec_.shared_intermediate, spec_.shared_intermediate},
-  };
-  const auto padded = [](std::size_t elements) {
-    constexpr std::size_t unit = Probe::largest_read_block / sizeof(u16);
-    return codegen::ceil_div(elements, unit) * unit;
-  };
-  for (const Matrix& matrix : matrices) copy_elements_ += padded(matrix.elements);
-
-  const auto copy_bytes = static_cast<double>(copy_elements_ * sizeof(u16));
-  const double wanted = std::min<double>(std::ceil(cold_weight_bytes / copy_bytes), call_count(1));
-  const double fitting = 0.8 * static_cast<double>(runtime::free_device_bytes()) / copy_bytes;
-  copies_ = static_cast<std::size_t>(std::clamp(fitting, 1.0, wanted));
-  weights_ = runtime::DeviceBuffer(copies_ * copy_elements_ * sizeof(u16));
-
-  // The padding is filled too, since the read limit is measured on these bytes.
-  u16* next = weights_.data<u16>();
-  std::uint64_t seed = 2000;
-  for (std::size_t copy = 0; copy < copies_; ++copy) {
-    for (const Matrix& matrix : matrices) {
-      if (matrix.elements == 0) continue;
-      if (copy == 0) matrix.address = next;
-      probe_.fill_normal({next, padded(matrix.elements)}, spec_.dtype, ++seed, 1 / std::sqrt(matrix.depth));
-      next += padded(matrix.elements);
-    }
-  }
+  if (spec_.smoothing) first_call_.smoothing = random_scales(experts * spec_.intermediate, 1);
+  if (spec_.act_order) first_call_.input_order = upload(random_ids(experts, spec_.hidden, spec_.hidden, 8));
 }
 
 const Problem::Counts& Problem::counts(int tokens) {
@@ -229,9 +218,8 @@ std::vector<device::Args> Problem::calls(int tokens) {
     for (device::Rows* rows : {&args.input, &args.output, &args.residual}) {
       if (rows->data != nullptr) rows->data += row * rows->stride;
     }
-    for (const u16** matrix : {&args.gate_up, &args.down, &args.shared_gate_up, &args.shared_down}) {
-      if (*matrix != nullptr) *matrix += call % copies_ * copy_elements_;
-    }
+    args.input_scales.data = row_of<float>(args.input_scales, row);
+    weights_->point_at(static_cast<int>(call), args);
   }
   return calls;
 }

@@ -3,11 +3,12 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "tuning/probe.hpp"
+#include "tuning/weights.hpp"
 
 namespace moejit::tuning {
 
@@ -58,7 +59,7 @@ class Problem {
   [[nodiscard]] const Probe& probe() const { return probe_; }
   [[nodiscard]] const runtime::DeviceBuffer& workspace() const { return workspace_; }
   /// Every copy of the experts' weights.
-  [[nodiscard]] const runtime::DeviceBuffer& weights() const { return weights_; }
+  [[nodiscard]] const runtime::DeviceBuffer& weights() const { return weights_->memory(); }
 
  private:
   struct Counts {
@@ -71,10 +72,11 @@ class Problem {
   template <class T>
   T* upload(const std::vector<T>& values);
   device::u16* random_tensor(std::size_t count, double deviation);
+  float* random_scales(std::size_t count, double mean);
 
   void make_rows(std::size_t rows);
   void make_router(std::size_t rows);
-  void make_weights();
+  void make_side_tensors();
   void draw_routing(std::size_t first_row, std::size_t rows, std::uint64_t seed);
   const Counts& counts(int tokens);
   [[nodiscard]] int call_count(int tokens) const { return options_.timed ? calls_per_graph(tokens) : 1; }
@@ -84,12 +86,10 @@ class Problem {
   ProblemOptions options_;
   std::vector<runtime::DeviceBuffer> buffers_;
   runtime::DeviceBuffer workspace_;
-  runtime::DeviceBuffer weights_;
+  std::unique_ptr<RandomWeights> weights_;  // Made last, from the memory that is left
   runtime::DeviceBuffer device_popularity_;
 
   device::Args first_call_{};
-  std::size_t copies_ = 1;
-  std::size_t copy_elements_ = 0;
   std::vector<float> popularity_;  // Each expert's mean logit
   std::vector<float> selection_bias_;
   std::vector<int> local_index_;  // -1 for an expert held elsewhere

@@ -53,10 +53,10 @@ double TimedGraph::estimate_us(double cutoff_us) const {
 double read_limit_us(Problem& problem, int tokens, double distinct_experts) {
   const Spec& spec = problem.spec();
   const auto rows = std::ranges::count(problem.live_rows(tokens), true);
-  const double elements = distinct_experts * static_cast<double>(codegen::expert_elements(spec, spec.intermediate)) +
-                          static_cast<double>(codegen::expert_elements(spec, spec.shared_intermediate)) +
-                          2.0 * static_cast<double>(rows) * spec.hidden;
-  const auto bytes = static_cast<std::size_t>(elements) * sizeof(device::u16);
+  const double row_bytes = spec.hidden * (spec.quantized_input ? 3.0 : 4.0);
+  const auto bytes = static_cast<std::size_t>(distinct_experts * checkpoint_bytes(spec, spec.intermediate) +
+                                              checkpoint_bytes(spec, spec.shared_intermediate) +
+                                              static_cast<double>(rows) * row_bytes);
 
   // Smaller blocks help only while a read is too short to fill the GPU for long.
   const int shapes = bytes < (std::size_t{64} << 20) ? Probe::read_shapes : 1;

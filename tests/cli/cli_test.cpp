@@ -74,6 +74,14 @@ TEST_F(Cli, FlagsReplaceAPresetsValues) {
   EXPECT_EQ(report("describe --renormalize=false " + small_layer)["layers"][0]["renormalize"], false);
 }
 
+TEST_F(Cli, AnotherFormatDropsWhatBelongedToTheModelsOwn) {
+  EXPECT_EQ(report("describe kimi-k2.5 --weights int4")["layers"][0]["group_size"], 32);
+  EXPECT_EQ(report("describe kimi-k2.5 --weights int8")["layers"][0]["group_size"], 128);
+  EXPECT_EQ(report("describe llama4-scout --weights fp8_channel")["layers"][0]["transposed"], false);
+  EXPECT_EQ(report("describe gpt-oss-20b --weights fp8_block")["layers"][0]["interleaved"], false);
+  EXPECT_EQ(report("describe qwen1.5-a2.7b --weights int4 --tp 4")["layers"][0]["shared_intermediate"], 0);
+}
+
 TEST_F(Cli, ErrorsGoToStandardErrorWithAStatus) {
   const std::vector<std::tuple<std::string, int, std::string>> cases{
       {"", 2, "command is required"},
@@ -90,7 +98,8 @@ TEST_F(Cli, ErrorsGoToStandardErrorWithAStatus) {
       {"source qwen3-30b --arch sm_75 --tokens 1", 1, "sm_80 or newer"},
       {"source qwen3-30b --arch sm_90a --tokens 0", 1, "--tokens is 0"},
       {"source qwen3-30b --arch sm_90a --tokens 1 --config fast", 1, "--config is 'fast'"},
-      {"build deepseek-v3 --arch sm_90a --cache cache", 1, "weights is fp8_block"},
+      {"build deepseek-v3 --transposed --arch sm_90a --cache cache", 1, "weights is fp8_block"},
+      {"describe qwen3-30b --zero-points", 1, "zero_points is set"},
   };
   for (const auto& [arguments, status, message] : cases) {
     const Result result = run(arguments);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codegen/choice.hpp"
+#include "codegen/names.hpp"
 #include "reference/matrix.hpp"
 #include "runtime/plan.hpp"
 #include "tests/scratch_folder.hpp"
@@ -102,6 +103,42 @@ TEST_F(TuningOnGpu, ProblemsHaveTheTensorsOfEveryFeature) {
     const runtime::LoadedProgram program = load_default(specs[i], 200);
     const Checker checker(problem, std::array{33, 200});
     for (const int tokens : {33, 200}) EXPECT_EQ(checker.check(tokens, launch_of(program)).fault, "") << "spec " << i;
+  }
+}
+
+std::vector<Spec> quantised_specs() {
+  using enum WeightFormat;
+  std::vector<Spec> specs{{.weights = fp8_tensor, .static_scales = true},
+                          {.weights = fp8_channel, .shared_intermediate = 144},
+                          {.weights = fp8_block, .quantized_input = true},
+                          {.weights = int8_w8a8, .smoothing = true},
+                          {.weights = int8, .group_size = 0, .zero_points = true, .scale_dtype = DType::fp16},
+                          {.weights = int4, .group_size = 32, .zero_points = true, .act_order = true},
+                          {.weights = int4},
+                          {.weights = mxfp4},
+                          {.weights = nvfp4, .shared_intermediate = 72}};
+  for (Spec& spec : specs) {
+    std::tie(spec.experts, spec.top_k, spec.hidden) = std::tuple(8, 2, 528);
+    spec.intermediate = codegen::is_packed(spec) ? 136 : 144;
+  }
+  return specs;
+}
+
+TEST_F(TuningOnGpu, ProblemsOfEveryFormatHaveRowsOfAboutUnitLengthAndPassTheCheck) {
+  for (const Spec& spec : quantised_specs()) {
+    SCOPED_TRACE(codegen::weights_name(spec));
+    Problem problem(*probe, spec, {.max_tokens = 1024, .timed = true});
+    const device::Args last = problem.calls(1).back();
+    const reference::Weights down{spec, codegen::down_matrix(spec, spec.intermediate), last.down, last.scales.down};
+    double squares = 0;
+    for (const auto& row : reference::dequantized_rows(down, probe->fetch())) {
+      for (const double weight : row) squares += weight * weight;
+    }
+    EXPECT_NEAR(std::sqrt(squares / spec.hidden), 1, 0.65);
+
+    const runtime::LoadedProgram program = load_default(spec, 1024);
+    const Checker checker(problem, std::array{1024}, quick_check);
+    EXPECT_EQ(checker.check(1024, launch_of(program), tolerance_of(spec, program.program().config)).fault, "");
   }
 }
 

@@ -156,7 +156,8 @@ TEST(ProbeKernels, CompileForTheOldestAndTheMainTarget) {
   settings.no_compile = false;
   for (const int sm : {80, 90}) {
     const auto cubin = runtime::Compiler(settings, {.sm = sm}).cubins(std::array{probe_source()}).front();
-    for (const char* name : {"fill_normal", "count_not_finite", "read_pieces"}) {
+    for (const char* name :
+         {"fill_normal", "fill_bytes", "fill_scales", "fill_packed", "count_not_finite", "read_pieces"}) {
       EXPECT_NE(cubin->bytes.find(name), std::string::npos) << name;
     }
   }

@@ -6,6 +6,7 @@
 #include "cli/bench_report.hpp"
 #include "codegen/choice.hpp"
 #include "tests/scratch_folder.hpp"
+#include "tuning/weights.hpp"
 
 namespace moejit::cli {
 namespace {
@@ -77,6 +78,34 @@ TEST_F(SuiteTest, SelectsRowsOfTheShippedSuite) {
   EXPECT_EQ(rows[0].distinct_experts, 5.58);
   options.tokens = {5};
   EXPECT_THROW((void)choose_rows(options), Failure);
+}
+
+TEST_F(SuiteTest, RerunsRowsInAnotherFormatWithoutTheirRecordedTimes) {
+  BenchOptions options;
+  options.suite = MOEJIT_SUITE;
+  options.model.fields = {{"weights", "mxfp4"}};
+  options.as_weights = "NVFP4";
+  const auto rows = choose_rows(options);
+  ASSERT_EQ(rows.size(), 8U);
+  EXPECT_EQ(rows[0].spec.weights, WeightFormat::nvfp4);
+  EXPECT_TRUE(rows[0].distinct_experts);
+  EXPECT_FALSE(rows[0].best_peer_us);
+}
+
+TEST(ReadLimit, CountsTheBytesOfACheckpoint) {
+  const auto bytes_of = [](Spec format) {
+    format.hidden = 256;
+    return tuning::checkpoint_bytes(format, 128);
+  };
+  using enum WeightFormat;
+  constexpr double weights = 3 * 256 * 128;
+  EXPECT_EQ(bytes_of({}), weights * 2);
+  EXPECT_EQ(bytes_of({.weights = fp8_block}), weights + 6 * 4);
+  EXPECT_EQ(bytes_of({.weights = int4}), weights * (0.5 + 2.0 / 128));
+  EXPECT_EQ(bytes_of({.weights = int4, .group_size = 32, .zero_points = true}), weights * (0.5 + 2.5 / 32));
+  EXPECT_EQ(bytes_of({.weights = int8, .group_size = 0}), weights + 512 * 2);
+  EXPECT_EQ(bytes_of({.weights = mxfp4}), weights * (0.5 + 1.0 / 32));
+  EXPECT_EQ(bytes_of({.weights = nvfp4}), weights * (0.5 + 1.0 / 16) + 3 * 4);
 }
 
 TEST_F(SuiteTest, TimesEachLegalNamedConfigOnce) {
