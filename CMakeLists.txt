@@ -27,14 +27,11 @@ function(moejit_module name)
   target_link_libraries(moejit_${name} PUBLIC ${module_USES})
 endfunction()
 
-foreach(folder codegen cache reference models runtime tuning api cli examples)
+foreach(folder codegen cache reference models runtime tuning importing api cli bench examples)
   if(EXISTS "${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt")
     add_subdirectory(${folder})
   endif()
 endforeach()
-
-# CI compiles each folder as one unit, and this file shares a private name with a neighbour.
-set_source_files_properties(tuning/search.cpp DIRECTORY tuning PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(MOEJIT_BUILD_TESTS)
   enable_testing()
