@@ -164,7 +164,7 @@ std::vector<Vector> output_rows(const Spec& spec, const device::Args& args, std:
     const std::vector<Choice> choices = route(spec, args, rows[i], fetch);
     if (choices.empty()) continue;
     inputs[i] = spec.quantized_input ? read_quantized_input(spec, args, rows[i], fetch) : read_row(args.input, rows[i]);
-    outputs[i] = read_row(args.residual, rows[i]);
+    outputs[i] = read_row(spec.layout == Layout::tokens ? args.residual : device::Rows{}, rows[i]);
     for (const auto [id, weight] : choices) {
       const long long local = local_index(spec, args, id, fetch);
       if (local < 0) continue;

@@ -108,7 +108,8 @@ void Problem::make_rows(std::size_t rows) {
   }
   // The check looks at one row past the end.
   first_call_.output = {allocate<u16>((rows + 1) * spec_.hidden), spec_.hidden};
-  if (options_.residual) first_call_.residual = {random_tensor(rows * spec_.hidden, 0.5), spec_.hidden};
+  if (options_.residual && spec_.layout == Layout::tokens)
+    first_call_.residual = {random_tensor(rows * spec_.hidden, 0.5), spec_.hidden};
 }
 
 void Problem::make_router(std::size_t rows) {

@@ -32,7 +32,7 @@ struct ProblemOptions {
   bool timed = false;             ///< A graph's worth of calls and 1.5 GB of weights, instead of one call and one copy
   bool skewed = false;            ///< Each expert's logits have a mean of their own, itself standard normal
   bool supplied_routing = false;  ///< Ids and weights in place of logits; row weights in the other layouts
-  bool residual = false;
+  bool residual = false;          ///< Only the tokens layout has one
 };
 
 /// In the tokens layout, a row of the first call is the same at every token count, and so is its right result.

@@ -16,7 +16,7 @@ constexpr double rout = 0.9;
 // Time is set aside for the finals, but the last trial may overrun, and a final that is cut short wastes its search.
 constexpr double grace = 1.1;
 
-struct Range {
+struct Standing {
   int index = 0;
   int candidates = 0;
   Verdict verdict;
@@ -32,7 +32,7 @@ struct Range {
   }
 };
 
-void try_next(Range& range, const Trials& trials) {
+void try_next(Standing& range, const Trials& trials) {
   Verdict& verdict = range.verdict;
   const Trial trial = range.next();
   const double start = trials.seconds();
@@ -52,7 +52,7 @@ void try_next(Range& range, const Trials& trials) {
 }
 
 // The best of many noisy readings flatters its candidate, so it has to win again beside the default.
-bool wins_final(Range& range, const Trials& trials, double deadline) {
+bool wins_final(Standing& range, const Trials& trials, double deadline) {
   Verdict& verdict = range.verdict;
   double worst_ratio = 0;
   for (int round = 1; round <= final_rounds; ++round) {
@@ -69,16 +69,16 @@ bool wins_final(Range& range, const Trials& trials, double deadline) {
 }  // namespace
 
 std::vector<Verdict> search(std::span<const int> candidates, const Trials& trials, double deadline) {
-  std::vector<Range> ranges;
+  std::vector<Standing> ranges;
   for (const int count : candidates) {
     ranges.push_back({.index = static_cast<int>(ranges.size()), .candidates = count, .verdict = {}});
   }
 
   // The range that has had the least time goes next, so that one with slow calls cannot starve the others.
-  while (std::ranges::any_of(ranges, &Range::has_next)) {
+  while (std::ranges::any_of(ranges, &Standing::has_next)) {
     double reserved = 0;
-    Range* neediest = nullptr;
-    for (Range& range : ranges) {
+    Standing* neediest = nullptr;
+    for (Standing& range : ranges) {
       reserved += 1.25 * range.final_seconds();
       if (!range.has_next() || !trials.is_ready(range.next())) continue;
       if (neediest == nullptr || range.spent_seconds < neediest->spent_seconds) neediest = &range;
@@ -92,7 +92,7 @@ std::vector<Verdict> search(std::span<const int> candidates, const Trials& trial
   }
 
   std::vector<Verdict> verdicts;
-  for (Range& range : ranges) {
+  for (Standing& range : ranges) {
     Verdict& verdict = range.verdict;
     const bool default_is_right = verdict.default_us > 0;
     if (default_is_right && !(range.needs_final() && wins_final(range, trials, deadline * grace))) {

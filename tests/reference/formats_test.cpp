@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "reference/matrix.hpp"
 #include "reference/number.hpp"
 #include "reference/weights.hpp"
 
@@ -14,7 +15,6 @@ using enum WeightFormat;
 using testing::DoubleNear;
 using testing::ElementsAre;
 using testing::Pointwise;
-using Vector = std::vector<double>;
 
 TEST(NarrowNumbers, EveryE4m3SurvivesAndMidpointsRoundToEven) {
   for (int code = 0; code < 255; ++code) {
