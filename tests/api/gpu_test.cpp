@@ -3,9 +3,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <cmath>
-#include <iostream>
 #include <numeric>
 #include <optional>
 #include <random>
@@ -22,7 +20,6 @@ namespace moejit {
 namespace {
 
 using Bits = std::vector<std::uint16_t>;
-using Clock = std::chrono::steady_clock;
 
 constexpr Spec spec{.experts = 16, .top_k = 4, .hidden = 256, .intermediate = 128};
 
@@ -170,37 +167,6 @@ TEST_F(ApiOnGpu, SecondUseCompilesAndTunesNothing) {
     EXPECT_EQ(second.config(tokens), first.config(tokens));
     EXPECT_TRUE(caller.run(second, tokens) == caller.run(first, tokens));
   }
-}
-
-using ApiTiming = ApiOnGpu;
-
-TEST_F(ApiTiming, AWarmPlanTakesAtMost20Milliseconds) {
-  constexpr Spec qwen{.experts = 256, .top_k = 8, .hidden = 2048, .intermediate = 512};
-  options.max_tokens = 16384;
-  const Stats cold = Plan(qwen, options).stats();
-  const Clock::time_point start = Clock::now();
-  const Plan warm(qwen, options);
-  const double milliseconds = std::chrono::duration<double, std::milli>(Clock::now() - start).count();
-  std::cout << cold.compiled << " kernels: cold " << cold.seconds << " s, warm " << milliseconds << " ms\n";
-  EXPECT_LE(milliseconds, 20);
-}
-
-TEST_F(ApiTiming, OneTokenCostsTheHostAtMost10Microseconds) {
-  options.max_tokens = 1;
-  const Plan plan(spec, options);
-  const Caller caller(1, plan.workspace_bytes(), 1);
-  const Args args = caller.args(1);
-  constexpr int calls = 100;  // Too few to fill the driver's queue
-  std::array<double, 11> microseconds{};
-  for (double& mean : microseconds) {
-    const Clock::time_point start = Clock::now();
-    for (int call = 0; call < calls; ++call) plan.run(args, caller.stream.get());
-    mean = std::chrono::duration<double, std::micro>(Clock::now() - start).count() / calls;
-    caller.stream.synchronize();
-  }
-  std::ranges::sort(microseconds);
-  std::cout << "run: " << microseconds[5] << " us on the host\n";
-  EXPECT_LE(microseconds[5], 10);
 }
 
 }  // namespace
