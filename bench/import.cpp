@@ -100,6 +100,7 @@ void measure(const Row& row, const runtime::Stream& stream) {
                   .hidden = 7168,
                   .intermediate = full_width / 8,
                   .weights = row.weights,
+                  .interleaved = row.kind == MOEJIT_CHECKPOINT_GPT_OSS,
                   .zero_points = row.zero_points,
                   .act_order = row.act_order};
   const Importer importer(spec, row.kind);

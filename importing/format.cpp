@@ -56,6 +56,14 @@ void check_importable(const Spec& spec, Checkpoint checkpoint) {
     throw Failure(Fault::invalid_argument, "checkpoint is {}; use one of {}", static_cast<int>(checkpoint),
                   fmt::join(codegen::names<Checkpoint>, ", "));
   }
+  if (checkpoint == Checkpoint::awq && spec.act_order) {
+    throw Failure(Fault::invalid_argument, "act_order is set, but a checkpoint of kind awq has no g_idx; clear it");
+  }
+  if (checkpoint == Checkpoint::gpt_oss && !spec.interleaved) {
+    throw Failure(Fault::invalid_argument,
+                  "interleaved is not set, but in a checkpoint of kind gpt_oss gate and up alternate; set it, or for "
+                  "rows in halves use deepseek_mxfp4");
+  }
   const std::vector<WeightFormat> formats = formats_in(checkpoint);
   if (std::ranges::find(formats, spec.weights) != formats.end()) return;
   std::vector<std::string_view> choices;

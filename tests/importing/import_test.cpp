@@ -180,6 +180,10 @@ TEST(Import, WrongTensorsAreRefused) {
   refuses("layer.input_order is missing");
   layer.down.data = source.down.weights.data;
   refuses("is written, and overlaps");
+  model.kind = MOEJIT_CHECKPOINT_AWQ;
+  refuses("has no g_idx");
+  model.kind = MOEJIT_CHECKPOINT_GPT_OSS;
+  refuses("interleaved is not set");
   model.kind = MOEJIT_CHECKPOINT_MODELOPT;
   refuses("weights is int4, but a checkpoint of kind modelopt holds nvfp4");
 }
