@@ -98,7 +98,9 @@ void add_schedule_cases(Table& table) {
   for (const WeightFormat format : {WeightFormat::int4, WeightFormat::fp8_channel}) {
     table.add("EveryTileHeight", with_format(sorted, format), 2240, {wgmma}, check_every_tile_height);
   }
-  table.cases.push_back({"DefaultConfigs", stream, default_layers, check_each});
+  table.cases.push_back({"DefaultConfigs", stream,
+                         [](const codegen::Target& target) { return default_layers(target, WeightFormat::native); },
+                         check_each});
 }
 
 }  // namespace
@@ -133,6 +135,7 @@ void add_basic_cases(Table& table) {
                            .shared_intermediate = 40,
                            .zero_points = true};
   for (const WeightFormat format : {WeightFormat::native, WeightFormat::int4, WeightFormat::fp8_block}) {
+    if (table.is_sample && format != WeightFormat::native) continue;
     table.add("Sanitizer", with_format(sanitized, format), plain_tokens,
               format == WeightFormat::native ? each_family_and_target : each_family, [](const Layer& layer) {
                 for (const int tokens : {3, plain_tokens}) layer.check(layer.call(tokens, {.residual = true}));

@@ -108,9 +108,7 @@ Tensor scales_of(const Call& call, const Tensor& values, int span) {
 void move_to_e4m3_grid(const Call& call, Tensor& values) {
   const Tensor scales = scales_of(call, values, device::scale_block);
   values.fill([&](int row, int k) {
-    const double exact = scales.get(row, k / device::scale_block);
-    const double step = std::ldexp(1, std::ilogb(exact) - 2);
-    const double scale = std::floor(exact / step) * step;
+    const double scale = with_significant_bits(scales.get(row, k / device::scale_block), 3);
     const double value = values.get(row, k);
     const bool left_to_clamp = call.spec.static_scales && std::abs(value) > reference::largest_e4m3 * scale;
     return left_to_clamp ? value : reference::from_e4m3(reference::to_e4m3(value / scale)) * scale;
@@ -157,7 +155,7 @@ Call::Call(const Spec& spec, int tokens, const Form& form) : spec(spec) {
   add_routing(*this, tokens, form, random);
   const int padding = form.padded ? 8 : 0;
   Tensor values = random.normal(spec.dtype, tokens, spec.hidden, form.input_size(), 0, padding);
-  if (device::is_fp8(codegen::packing_of(spec).format) && !form.rough_input) move_to_e4m3_grid(*this, values);
+  if (device::is_fp8(codegen::packing_of(spec).format) && !form.rough) move_to_e4m3_grid(*this, values);
   set_input(values);
   if (form.residual && spec.layout == Layout::tokens)
     residual = random.normal(spec.dtype, tokens, spec.hidden, 0.5, 0, 2 * padding);

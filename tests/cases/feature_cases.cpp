@@ -189,18 +189,18 @@ bool is_sampled(WeightFormat format, std::size_t pairing) {
          format == std::array{int4, int8, int4, int8, mxfp4, int8, int4, int4, nvfp4}[pairing % 9];
 }
 
-void add_format_pairs(Table& table, Extent extent) {
+void add_format_pairs(Table& table) {
   constexpr std::size_t count = std::size(pairings);
   for (std::size_t f = 0; f < quantized_formats.size(); ++f) {
     const WeightFormat format = quantized_formats[f];
     for (std::size_t p = 0; p < count; ++p) {
-      if (extent == Extent::sample && !is_sampled(format, p)) continue;
+      if (table.is_sample && !is_sampled(format, p)) continue;
       const Spec& features = feature_specs[(p + 4 * f) % count];
       table.add(suite_of(features), paired(features, format, pairings[p]), 40, {pairings[p].kernels}, check_pair,
                 p + f);
     }
     for (std::size_t layout = 0; layout < 2; ++layout) {
-      if (extent == Extent::sample && f % 3 != 1 + layout) continue;
+      if (table.is_sample && f % 3 != 1 + layout) continue;
       Pairing pairing = pairings[(f + 3 * layout) % count];
       pairing.kernels = sorting_families[(f / 2 + layout) % 2];
       table.add(layout == 0 ? "Sorted" : "Batched", paired(layout == 0 ? sorted_spec : batched_spec, format, pairing),
@@ -214,17 +214,17 @@ void add_format_pairs(Table& table, Extent extent) {
 
 }  // namespace
 
-void add_feature_cases(Table& table, Extent extent) {
+void add_feature_cases(Table& table) {
   for (std::size_t i = 0; const Spec& spec : feature_specs) {
     std::vector<Kernels> kernels = each_family;
-    kernels.push_back(i % 3 == 2 ? portable_few : portable_stream);
+    if (!table.is_sample || i % 4 == 1) kernels.push_back(i % 3 == 2 ? portable_few : portable_stream);
     table.add(suite_of(spec), spec, feature_tokens, kernels, check_features, i++);
   }
   table.add("Sorted", sorted_spec, 300, sorting_families, check_row_counts);
   table.add("Batched", batched_spec, 300, sorting_families, check_row_counts);
-  add_format_pairs(table, extent);
+  add_format_pairs(table);
   for (const WeightFormat format : {WeightFormat::native, WeightFormat::fp8_block, WeightFormat::int4}) {
-    if (extent == Extent::sample && format == WeightFormat::int4) continue;
+    if (table.is_sample && format == WeightFormat::int4) continue;
     table.cases.push_back({"BatchInvariant", stream,
                            [format](const codegen::Target& target) { return invariant_layers(target, format); },
                            check_batch_invariance, format});

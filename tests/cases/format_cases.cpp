@@ -53,7 +53,7 @@ Call lattice_call(const Layer& layer) {
 }
 
 void check_format(const Layer& layer) {
-  layer.check(layer.call(layer.max_tokens, {.rough_input = true}));
+  layer.check(layer.call(layer.max_tokens, {.rough = true}));
   layer.check(layer.call(1, {.seed = 1, .padded = true, .residual = true, .tiny_weights = true}));
 }
 
@@ -69,12 +69,27 @@ void check_ones_beside_a_large_product(const Layer& layer) {
   EXPECT_THAT(layer.check(call).output.row(0), testing::Each(testing::DoubleNear(217'087, 0.005 * 217'087)));
 }
 
+/// With a lone activation of 1, the output is a column of the down weights as the kernel decoded them.
+void check_weights_are_rounded_once(const Layer& layer) {
+  Call call = layer.call(1, {.supplied_ids = true, .rough = true});
+  call.weights.fill_rows({1});
+  call.input.fill_rows({1});
+  set_weights(call, Gemm::gate_up, [](const Position& at) { return at.column == 5 && at.k == 0 ? 1 : 0; });
+  const std::vector<double> weights = call.expected().front();
+  for (std::size_t i = 0; const double actual : layer.run(call).output.row(0)) {
+    const double half_step = with_significant_bits(std::abs(weights[i]), 1) * 0x1p-8;
+    ASSERT_TRUE(actual == weights[i] || std::abs(actual - weights[i]) <= 1.05 * half_step)
+        << actual << " is not " << weights[i];
+    ++i;
+  }
+}
+
 /// One spec serves all of these, so that each format costs few kernels.
 void add_cases_of_every_format(Table& table) {
   for (int turn = 0; const WeightFormat format : quantized_formats) {
     Spec spec{.experts = 4,
               .top_k = 2,
-              .hidden = 264,
+              .hidden = 200,
               .intermediate = 232,
               .dtype = turn++ % 2 == 0 ? DType::fp16 : DType::bf16,
               .renormalize = format < WeightFormat::int8,
@@ -84,11 +99,11 @@ void add_cases_of_every_format(Table& table) {
     spec.scale_dtype = spec.dtype;
     spec = with_format(spec, format);
     table.add("Formats", spec, format_tokens, each_family, check_format);
-    table.add("FormatFaults", spec, format_tokens, each_family, [](const Layer& layer) {
-      check_routed_scale(layer);
-      check_clamp(layer);
-      check_bits_ignore_stale_buffers(layer);
-    });
+    table.add("RoutedScale", spec, format_tokens, each_family, check_routed_scale);
+    table.add("Clamp", spec, format_tokens, each_family, check_clamp);
+    if (!table.is_sample || format == WeightFormat::fp8_block || format == WeightFormat::mxfp4) {
+      table.add("StaleBuffers", spec, format_tokens, each_family, check_bits_ignore_stale_buffers);
+    }
     if (!codegen::is_bytewise(spec)) continue;
     spec.activation = Activation::swiglu;
     table.add("Quantizing", spec, format_tokens, {wgmma}, check_quantizing_closely, turn);
@@ -133,6 +148,16 @@ void check_quantizing_closely(const Layer& layer) {
 
 void add_format_cases(Table& table) {
   add_cases_of_every_format(table);
+  table.add("Fp16ScalesInBf16",
+            {.experts = 1,
+             .top_k = 1,
+             .hidden = 256,
+             .intermediate = 64,
+             .weights = WeightFormat::int8,
+             .activation = Activation::relu2,
+             .zero_points = true,
+             .scale_dtype = DType::fp16},
+            1, {few}, check_weights_are_rounded_once);
   for (const Kernels& kernels : each_family) {
     table.add("OnesBesideALargeProduct",
               {.experts = 1,

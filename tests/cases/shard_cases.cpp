@@ -83,11 +83,11 @@ void check_expert_parallel(const std::vector<Layer>& layers) {
 
 }  // namespace
 
-void add_shard_cases(Table& table, Extent extent) {
+void add_shard_cases(Table& table) {
   table.add("TensorParallel", {.experts = 4, .top_k = 2, .hidden = 64, .intermediate = 192}, shard_tokens, each_family,
             check_tensor_parallel);
   for (std::size_t turn = 0; const WeightFormat format : quantized_formats) {
-    if (extent == Extent::sample && format != WeightFormat::int4) continue;
+    if (table.is_sample && format != WeightFormat::int4) continue;
     // At 320 the second rank starts inside a group of 128, which only fp8_block cannot follow.
     const int width = format == WeightFormat::fp8_block ? 384 : 320;
     table.add("TensorParallel", {.experts = 4, .top_k = 2, .hidden = 64, .intermediate = width, .weights = format},

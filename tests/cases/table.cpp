@@ -50,8 +50,8 @@ Layer make_layer(const Spec& spec, codegen::Target target, const Kernels& kernel
   return {codegen::generate(spec, target, configs[config_index % configs.size()], tokens), tokens};
 }
 
-std::vector<Layer> default_layers(const codegen::Target& target) {
-  constexpr Spec spec{.experts = 8, .top_k = 2, .hidden = 328, .intermediate = 232};
+std::vector<Layer> default_layers(const codegen::Target& target, WeightFormat format) {
+  const Spec spec = with_format({.experts = 8, .top_k = 2, .hidden = 328, .intermediate = 232}, format);
   constexpr int max_tokens = 257;
   std::vector<Layer> layers;
   for (const int tokens : codegen::token_ranges(max_tokens)) {
@@ -76,13 +76,13 @@ void Table::add(const std::string& suite, const Spec& spec, int max_tokens, cons
   }
 }
 
-Table common_table(Extent extent) {
-  Table table;
+Table common_table(bool is_sample) {
+  Table table{is_sample};
   add_basic_cases(table);
-  add_feature_cases(table, extent);
+  add_feature_cases(table);
   add_format_cases(table);
   add_failure_cases(table);
-  add_shard_cases(table, extent);
+  add_shard_cases(table);
   add_random_cases(table);
   return table;
 }

@@ -32,7 +32,7 @@ inline const std::vector sorting_families{stream, wgmma};
                                std::size_t config_index = 0);
 
 /// What a plan for 257 tokens has when nothing is tuned: one layer for each token range.
-[[nodiscard]] std::vector<Layer> default_layers(const codegen::Target& target);
+[[nodiscard]] std::vector<Layer> default_layers(const codegen::Target& target, WeightFormat format);
 
 /// It names its layers apart from using them, so that all cases' kernels can be compiled at once.
 struct Case {
@@ -47,7 +47,8 @@ struct Case {
 };
 
 struct Table {
-  std::vector<Case> cases;
+  bool is_sample = false;  ///< The simulator has time for only some of the combinations
+  std::vector<Case> cases{};
 
   /// One case for each of `kernels`, with one layer.
   void add(const std::string& suite, const Spec& spec, int max_tokens, const std::vector<Kernels>& kernels,
@@ -74,16 +75,13 @@ void check_clamp(const Layer& layer);
 /// activations that clamp or saturate.
 void check_quantizing_closely(const Layer& layer);
 
-/// The simulator has time for only a sample of the pairs of a format and a feature.
-enum class Extent : int { sample, all_pairs };
-
 void add_basic_cases(Table& table);
-void add_feature_cases(Table& table, Extent extent);
+void add_feature_cases(Table& table);
 void add_format_cases(Table& table);
 void add_failure_cases(Table& table);
-void add_shard_cases(Table& table, Extent extent);
+void add_shard_cases(Table& table);
 void add_random_cases(Table& table);
-[[nodiscard]] Table common_table(Extent extent);
+[[nodiscard]] Table common_table(bool is_sample);
 
 /// Makes each case the test SUITE.NAME. The table must outlive the tests.
 void register_tests(const Table& table, void (*run)(const Case&));

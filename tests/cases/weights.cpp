@@ -166,6 +166,11 @@ u8 code_of(WeightFormat format, double value) {
 
 }  // namespace
 
+double with_significant_bits(double value, int bits) {
+  const double step = std::ldexp(1, std::ilogb(value) + 1 - bits);
+  return std::trunc(value / step) * step;
+}
+
 std::uint64_t bits_at(const Position& at, std::uint64_t seed) { return XXH3_64bits_withSeed(&at, sizeof(at), seed); }
 
 void randomize_quantized_weights(Call& call, const Form& form) {
@@ -189,7 +194,10 @@ void randomize_quantized_weights(Call& call, const Form& form) {
         return {e4m3_scale * spread(bits),
                 usual / e4m3_scale * std::sqrt(spread(bits_at(first_of_matrix(at), form.seed + 2))), 0};
       }
-      const double scale = usual * spread(bits);
+      double scale = usual * spread(bits);
+      if (codegen::packing_of(spec).is_integer() && spec.dtype == DType::bf16 && !form.rough) {
+        scale = with_significant_bits(scale, spec.weights == WeightFormat::int4 ? 4 : 1);
+      }
       return {scale, scale, static_cast<u8>(bits >> 32 & (spec.weights == WeightFormat::int4 ? 15 : 255))};
     };
     stack.store(

@@ -18,6 +18,9 @@ struct Position {
   [[nodiscard]] bool is_down() const { return gemm == Gemm::down || gemm == Gemm::shared_down; }
 };
 
+/// Rounds towards zero.
+[[nodiscard]] double with_significant_bits(double value, int bits);
+
 /// Random bits that depend only on the arguments.
 [[nodiscard]] std::uint64_t bits_at(const Position& at, std::uint64_t seed);
 

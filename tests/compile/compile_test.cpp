@@ -6,6 +6,7 @@
 #include <set>
 
 #include "codegen/choice.hpp"
+#include "codegen/spec.hpp"
 #include "runtime/plan.hpp"
 
 namespace moejit {
@@ -41,6 +42,29 @@ constexpr Spec at_the_limits{
 
 std::vector<codegen::Program> default_plan(const Spec& spec, const codegen::Target& target) {
   return runtime::generate_ranges(spec, target, max_tokens, runtime::default_configs(spec, target, max_tokens));
+}
+
+/// With the options that cost the most registers and shared memory.
+Spec quantized(WeightFormat format) {
+  Spec spec{.experts = 128,
+            .top_k = 8,
+            .hidden = 2880,
+            .intermediate = 1536,
+            .weights = format,
+            .gate_up_bias = true,
+            .group_size = 32};
+  spec.zero_points = codegen::packing_of(spec).is_integer();
+  spec.scale_dtype = DType::fp16;
+  spec.static_scales = format == WeightFormat::fp8_tensor;
+  spec.smoothing = format == WeightFormat::int8_w8a8;
+  return spec;
+}
+
+std::vector<Spec> quantized_specs() {
+  std::vector<Spec> specs;
+  for (std::size_t i = 1; i < codegen::names<WeightFormat>.size(); ++i)
+    specs.push_back(quantized(static_cast<WeightFormat>(i)));
+  return specs;
 }
 
 using Kernels = std::map<std::string, codegen::KernelSource>;
@@ -109,7 +133,9 @@ class Architecture : public testing::TestWithParam<const char*> {
 TEST_P(Architecture, DefaultPlansFitSharedMemory) {
   // The CUDA Programming Guide's limits for one block.
   const std::map<int, int> kilobytes{{80, 163}, {86, 99}, {89, 99}, {90, 227}, {100, 227}, {120, 99}};
-  for (const Spec& spec : {many_small_experts, few_large_experts, most_features, at_the_limits}) {
+  std::vector<Spec> specs = quantized_specs();
+  specs.insert(specs.end(), {many_small_experts, few_large_experts, most_features, at_the_limits});
+  for (const Spec& spec : specs) {
     for (const codegen::Program& program : default_plan(spec, target)) {
       for (const codegen::KernelSource& kernel : program.kernels) {
         EXPECT_LE(kernel.shared_bytes, kilobytes.at(target.sm) * 1024) << codegen::to_string(program.config);
@@ -139,7 +165,26 @@ TEST_P(Architecture, EveryKindOfKernelCompilesCleanly) {
       }
     }
   }
-  EXPECT_EQ(steps.size(), static_cast<std::size_t>(codegen::Step::sum) + (target.has_wgmma() ? 1 : 0));
+  // Only wgmma wants a copy of 16-bit weights' input.
+  EXPECT_EQ(std::ssize(steps), static_cast<int>(codegen::Step::sum) + (target.has_wgmma() ? 1 : -1));
+  expect_clean_compiles(kernels, target);
+}
+
+TEST_P(Architecture, QuantizedKernelsCompileCleanly) {
+  const std::map<int, WeightFormat> one_format{
+      {86, WeightFormat::int4}, {89, WeightFormat::fp8_block}, {100, WeightFormat::mxfp4}, {120, WeightFormat::nvfp4}};
+  Kernels kernels;
+  for (const Spec& spec :
+       one_format.contains(target.sm) ? std::vector{quantized(one_format.at(target.sm))} : quantized_specs()) {
+    for (const codegen::Program& program : default_plan(spec, target)) {
+      for (const codegen::KernelSource& kernel : program.kernels) {
+        using enum codegen::Step;
+        if (kernel.step == route || kernel.step == sort || kernel.step == route_and_sort || kernel.step == sum)
+          continue;
+        kernels[fmt::format("{} for {}", kernel.name, codegen::name_of(spec.weights))] = kernel;
+      }
+    }
+  }
   expect_clean_compiles(kernels, target);
 }
 

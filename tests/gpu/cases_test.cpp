@@ -57,7 +57,7 @@ class Cases : public testing::Environment {
     cases::run_on(machine, device().target, test);
   }
 
-  cases::Table table_ = cases::common_table(cases::Extent::all_pairs);
+  cases::Table table_ = cases::common_table(false);
 };
 
 const testing::Environment* const environment = testing::AddGlobalTestEnvironment(new Cases);

@@ -170,6 +170,15 @@ void add_crowding_cases(cases::Table& table) {
              .local_experts = 6,
              .expert_map = true},
             300, cases::each_family, check_after_late_writer);
+  table.add("LateWriter",
+            {.experts = 4,
+             .top_k = 2,
+             .hidden = 128,
+             .intermediate = 128,
+             .weights = WeightFormat::int8_w8a8,
+             .static_scales = true,
+             .smoothing = true},
+            300, cases::each_family, check_after_late_writer);
   table.add("LateCounts", {.experts = 8, .top_k = 1, .hidden = 128, .intermediate = 128, .layout = Layout::sorted}, 300,
             cases::sorting_families, check_after_late_writer);
 }

@@ -18,7 +18,7 @@ void check_sampled(const Layer& layer, tuning::Problem& problem, const std::vect
   const tuning::Checker checker(problem, token_counts, tuning::quick_check);
   const runtime::LoadedProgram loaded = load(layer.program);
   for (const int tokens : token_counts) {
-    EXPECT_EQ(checker.check(tokens, tuning::launch_of(loaded)).fault, "") << tokens << " tokens";
+    EXPECT_EQ(checker.check(tokens, tuning::launch_of(loaded), layer.tolerance()).fault, "") << tokens << " tokens";
   }
 }
 
@@ -56,10 +56,11 @@ void check_every_token_count(const std::vector<Layer>& layers) {
 
 std::vector<Layer> repeated_layers(const codegen::Target& target) {
   std::vector<Layer> layers;
-  for (const int top_k : {8, 1}) {
+  using enum WeightFormat;
+  for (const auto& [top_k, format] : {std::pair{8, native}, {1, native}, {8, fp8_block}, {8, int4}}) {
     for (const cases::Kernels& kernels : cases::each_family) {
       if (kernels.family == codegen::Family::wgmma && !target.has_wgmma()) continue;
-      const Spec spec{.experts = 64, .top_k = top_k, .hidden = 128, .intermediate = 1024};
+      const Spec spec{.experts = 64, .top_k = top_k, .hidden = 128, .intermediate = 1024, .weights = format};
       layers.push_back(cases::make_layer(spec, target, kernels, 64));
     }
   }
@@ -101,11 +102,26 @@ void add_large_cases(cases::Table& table) {
             cases::sorting_families, check_at({599'190}));
   table.add("ActivationsPast32Bits", {.experts = 8, .top_k = 8, .hidden = 64, .intermediate = 7168}, 74'899,
             cases::sorting_families, check_at({74'899}));
-  table.add("ExpertsPast32Bits", {.experts = 257, .top_k = 4, .hidden = 4096, .intermediate = 2048}, 1,
-            cases::each_family, check_far_experts);
-  table.add("Width2880", {.experts = 8, .top_k = 2, .hidden = 2880, .intermediate = 2880}, 257,
-            cases::each_family_and_target, check_at({1, 257}));
-  table.cases.push_back({"EveryTokenCount", cases::stream, cases::default_layers, check_every_token_count});
+  using enum WeightFormat;
+  table.add("SlotsPast32Bits", {.experts = 16, .top_k = 8, .hidden = 7168, .intermediate = 64, .weights = fp8_block},
+            74'899, {cases::wgmma}, check_at({74'899}));
+  table.add("ActivationsPast32Bits",
+            {.experts = 8, .top_k = 8, .hidden = 64, .intermediate = 7168, .weights = int8_w8a8}, 74'899,
+            {cases::wgmma}, check_at({74'899}));
+  for (const WeightFormat format : {native, fp8_block, int8}) {
+    table.add("ExpertsPast32Bits",
+              {.experts = 257, .top_k = 4, .hidden = 4096, .intermediate = 2048, .weights = format}, 1,
+              cases::each_family, check_far_experts);
+  }
+  for (const WeightFormat format : {native, fp8_block, mxfp4}) {
+    table.add("Width2880", {.experts = 8, .top_k = 2, .hidden = 2880, .intermediate = 2880, .weights = format}, 257,
+              format == native ? cases::each_family_and_target : cases::each_family, check_at({1, 257}));
+  }
+  for (const WeightFormat format : {native, fp8_block, int4}) {
+    table.cases.push_back({"EveryTokenCount", cases::stream,
+                           [format](const codegen::Target& target) { return cases::default_layers(target, format); },
+                           check_every_token_count, format});
+  }
   table.cases.push_back({"RepeatableBits", cases::stream, repeated_layers, check_repeatable_bits});
 }
 

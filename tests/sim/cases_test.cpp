@@ -45,8 +45,7 @@ class SimulatedGpu final : public cases::Machine {
   std::uint64_t seed_ = first_seed();
 };
 
-const cases::Table table = cases::common_table(
-    std::getenv("MOEJIT_TEST_ALL_PAIRS") != nullptr ? cases::Extent::all_pairs : cases::Extent::sample);
+const cases::Table table = cases::common_table(std::getenv("MOEJIT_TEST_ALL_CASES") == nullptr);
 const bool registered = (cases::register_tests(table,
                                                [](const cases::Case& test) {
                                                  SimulatedGpu gpu;
