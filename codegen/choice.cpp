@@ -60,7 +60,12 @@ class Chooser {
   void offer_wgmma() {
     const auto offer_tile = [&](int tokens, int rows, int stages, bool copies = false) {
       const Tile tile{rows, is_bytewise(spec_) ? 128 : 64, stages, rows / 32};
-      offer({Family::wgmma, tokens, tile, tile, copies});
+      // A ticket should last well past the 3 us that drawing the next one takes.
+      constexpr std::int64_t ticket_bytes = 128 << 10;
+      Tile down = tile;
+      while (down.rows < 8 * rows && weight_bytes(spec_, {1, down.rows, spec_.intermediate}) < ticket_bytes)
+        down.rows *= 2;
+      offer({Family::wgmma, tokens, tile, down, copies});
     };
     // A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
     const bool copy_pays = spec_.intermediate >= 2048 && mean_rows() > 256;

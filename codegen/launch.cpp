@@ -52,6 +52,7 @@ std::uintptr_t divide_workspace(const Spec& spec, int tokens, std::uintptr_t add
   if (spec.layout == Layout::tokens || spec.act_order || is_bytewise(spec))
     take(scratch.slot_rows, slots * spec.hidden);
   if (is_bytewise(spec)) {
+    take(scratch.input_bytes, spec.layout == Layout::tokens ? int64_t{tokens} * spec.hidden : 0);
     take(scratch.activation_bytes, slots * spec.intermediate);
     take(scratch.input_scales, slots * ceil_div(spec.hidden, device::scale_block));
     take(scratch.activation_scales, slots * ceil_div(spec.intermediate, device::scale_block));

@@ -86,7 +86,9 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
     shape.resident_blocks = resident_blocks(target, shape.threads, shape.shared_bytes, config.tokens + 64);
     shape.resident_blocks = std::min(shape.resident_blocks, 2);
   }
-  shape.constants.insert(shape.constants.end(), {{"jobs", jobs}, {"copies_input", copies_input(spec, config)}});
+  shape.constants.insert(
+      shape.constants.end(),
+      {{"jobs", jobs}, {"down_span", config.down.rows / tile.rows}, {"copies_input", copies_input(spec, config)}});
   return shape;
 }
 
@@ -104,7 +106,8 @@ Shape sort_shape(Step step, const Spec& spec, const Config& config) {
 }  // namespace
 
 bool copies_input(const Spec& spec, const Config& config) {
-  return config.copies_input || spec.act_order || spec.quantized_input || quantizes_activations(spec, config);
+  if (quantizes_activations(spec, config)) return config.copies_input || spec.layout != Layout::tokens;
+  return config.copies_input || spec.act_order || spec.quantized_input;
 }
 
 std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens) {
@@ -112,7 +115,7 @@ std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens) {
   const bool routes = spec.layout == Layout::tokens;
   std::vector<Step> steps{Step::route_and_sort};
   if (routes && tokens > one_block_tokens) steps = {Step::route, Step::sort};
-  if (copies_input(spec, config)) steps.push_back(Step::copy_input);
+  if (copies_input(spec, config) || quantizes_activations(spec, config)) steps.push_back(Step::copy_input);
   if (config.family == Family::wgmma) {
     steps.push_back(Step::wgmma);
   } else {
@@ -134,6 +137,7 @@ Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& 
               .resident_blocks = 6,
               .constants = {{"run_columns", copy_run_columns},
                             {"blocks_per_tile", copy_blocks_per_tile},
+                            {"sorts", copies_input(spec, config)},
                             {"quantizes", quantizes_activations(spec, config)}}};
     case Step::sum: return {.threads = 128, .resident_blocks = 6, .constants = {}};
     default: return sort_shape(step, spec, config);

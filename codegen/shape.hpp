@@ -23,7 +23,7 @@ struct Shape {
   std::vector<std::pair<std::string_view, int>> constants;
 };
 
-/// By choice, or because the input is not in the form that the up GEMM reads.
+/// Into expert order: by choice, or because the up GEMM cannot read or gather it as it is.
 [[nodiscard]] bool copies_input(const Spec& spec, const Config& config);
 
 /// In launch order.

@@ -51,16 +51,15 @@ class WgmmaWriter {
     lines.emplace_back("done: }");
 
     const int count = most_tokens_ / 2;
-    const std::string sums = bytes_
-                                 ? numbered("\"+r\"(d[{}])", 0, count)
-                                 : numbered("\"+f\"(d[{}])", 0, count) + ",\n  " + numbered("\"+f\"(e[{}])", 0, count);
+    std::string sums = bytes_ ? numbered("\"+r\"(d[{}])", 0, count) : numbered("\"+f\"(d[{}])", 0, count);
+    if (blocks() == 2) sums += ",\n  " + numbered("\"+f\"(e[{}])", 0, count);
     const char* form = bytes_ ? "BYTE" : packed_ ? "REGISTER" : "SHARED";
     return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},\n  \"{}\",\n  {})\n", form, name_of(type_), most_tokens_,
                        fmt::join(lines, "\\n\"\n  \""), sums);
   }
 
  private:
-  [[nodiscard]] int blocks() const { return bytes_ ? 1 : 2; }
+  [[nodiscard]] int blocks() const { return bytes_ || packed_ ? 1 : 2; }
 
   /// A stage's lines of 128 bytes take four instructions, each 32 bytes, or 2 descriptor units, further on.
   void add_width(std::vector<std::string>& lines, int tokens) const {
@@ -82,7 +81,7 @@ class WgmmaWriter {
                         : type_ == DType::e4m3 ? "k32.f32.e4m3.e4m3"
                                                : "k32.s32.s8.s8";
     const std::string weights =
-        packed_ ? "{" + numbered("%{}", input_ + 3 + 16 * block + 4 * step, 4) + "}" : fmt::format("a{}", block);
+        packed_ ? "{" + numbered("%{}", input_ + 3 + 4 * step, 4) + "}" : fmt::format("a{}", block);
     const char* accumulate = step > 0 ? "1" : bytes_ ? "0" : "accumulate";
     // Floats take the operands' signs, and 16-bit operands in shared memory whether they are transposed.
     std::string options = type_ == DType::int8 ? "" : ", 1, 1";

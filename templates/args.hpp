@@ -102,14 +102,15 @@ struct Scratch {
   TileQueue* queue;
   RowTile* tiles;
   SortedRow* rows;
-  int* slot_experts;         // [slots]: the local expert, or -1 for a skipped slot
-  int* slot_places;          // [slots]: the sorted row, or -1
-  SortedRow* slot_ranks;     // [slots]: the slot's rank among its routing block's slots of that expert, and its weight
-  int* block_counts;         // [routing blocks, experts]
-  u16* activations;          // [slots, I], in expert order
-  u16* slot_rows;            // [slots, H], in expert order: the outputs, and before them any copy of the inputs
-  u8* activation_bytes;      // [slots, I]: the activations in 8 bits
-  float* input_scales;       // [slots, ceil(H / 128)]
+  int* slot_experts;      // [slots]: the local expert, or -1 for a skipped slot
+  int* slot_places;       // [slots]: the sorted row, or -1
+  SortedRow* slot_ranks;  // [slots]: the slot's rank among its routing block's slots of that expert, and its weight
+  int* block_counts;      // [routing blocks, experts]
+  u16* activations;       // [slots, I], in expert order
+  u16* slot_rows;         // [slots, H], in expert order: the outputs, and before them any copy of the inputs
+  u8* input_bytes;        // [tokens, H]: the input in 8 bits, unless it is copied to the start of each of the slot rows
+  u8* activation_bytes;   // [slots, I]: the activations in 8 bits
+  float* input_scales;    // [slots, ceil(H / 128)]
   float* activation_scales;  // [slots, ceil(I / 128)]
 };
 

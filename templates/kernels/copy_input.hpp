@@ -1,5 +1,6 @@
-// Copies the input into expert order, in the form that the up GEMM reads: as it is, in 8 bits, back from 8 bits, or
-// with its columns in each expert's own order. A warp takes a run of one token's columns, and serves all of its slots.
+// Copies the input, into expert order or once for each token, in the form that the up GEMM reads: as it is, in 8 bits,
+// back from 8 bits, or with its columns in each expert's own order. A warp takes a run of one token's columns, and
+// serves all of its slots.
 #pragma once
 
 #include "parts/decode.hpp"
@@ -13,15 +14,17 @@ class InputCopier {
   static MOEJIT_DEVICE void run(const Params& params) {
     constexpr int warps = Shape::threads / 32;
     const Scratch& scratch = params.scratch;
-    ptx::wait_for_previous_kernel();
+    if constexpr (Shape::sorts) ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
     if constexpr (Layer::layout == Layout::tokens) {
       const i64 index = i64{ptx::block_index()} * warps + warp_index();
       const int token = static_cast<int>(index / runs);
       if (token >= params.args.tokens) return;
       const int first = token * Layer::slots_per_token;
-      copy_run(params, token, static_cast<int>(index % runs), scratch.slot_places + first,
+      copy_run(params, token, static_cast<int>(index % runs), Shape::sorts ? scratch.slot_places + first : &token,
                scratch.slot_experts + first);
+      // A copy for each token needs nothing of the sort, and runs beside it. It only must not end first.
+      if constexpr (!Shape::sorts) ptx::wait_for_previous_kernel();
     } else {
       // Going by tiles leaves out the rows past the counts.
       const int row_tile = ptx::block_index() / Shape::blocks_per_tile;
@@ -38,6 +41,7 @@ class InputCopier {
 
  private:
   using Up = Gemm<Layer, true>;
+  static constexpr int copies = Shape::sorts ? Layer::slots_per_token : 1;
   static constexpr int in_flight = Shape::run_columns / 256;
   static constexpr int runs = ceil_div(Layer::hidden, Shape::run_columns);
 
@@ -66,12 +70,12 @@ class InputCopier {
       for (int i = 0; i < in_flight; ++i) narrow[i] = quantize<Up>(args, wide[i]);
     }
 
-    constexpr int batch = Layer::act_order ? 1 : smaller(Layer::slots_per_token, 8);
+    constexpr int batch = Layer::act_order ? 1 : smaller(copies, 8);
     MOEJIT_NO_UNROLL
-    for (int first = 0; first < Layer::slots_per_token; first += batch) {
+    for (int first = 0; first < copies; first += batch) {
       int places[batch];
       MOEJIT_UNROLL
-      for (int j = 0; j < batch; ++j) places[j] = first + j < Layer::slots_per_token ? rows[first + j] : -1;
+      for (int j = 0; j < batch; ++j) places[j] = first + j < copies ? rows[first + j] : -1;
       MOEJIT_UNROLL
       for (const i64 row : places) {
         if (row < 0) continue;
@@ -79,7 +83,9 @@ class InputCopier {
           if constexpr (Layer::act_order)
             wide[i] = reorder(input, args.input_order + experts[first] * Layer::hidden + column);
           if constexpr (Shape::quantizes) {
-            store_quantized<Up>(params.scratch, row, column, narrow[i]);
+            u8* bytes = Shape::sorts ? reinterpret_cast<u8*>(params.scratch.slot_rows + row * Layer::hidden)
+                                     : params.scratch.input_bytes + row * Layer::hidden;
+            store_quantized<Up>(params.scratch, bytes, row, column, narrow[i]);
           } else {
             *reinterpret_cast<Chunk*>(params.scratch.slot_rows + row * Layer::hidden + column) = wide[i];
           }

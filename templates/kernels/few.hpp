@@ -17,7 +17,7 @@ class FewGemm {
         args_(params.args),
         shared_(shared_as<Shared, Shape::shared_bytes>()),
         weight_tile_(ptx::block_index() % weight_tiles),
-        policy_(ptx::l2_policy(true)) {}
+        policy_(ptx::l2_policy(!G::Layer::transposed)) {}
 
   /// Each slot has its blocks. Where slots share an expert, the first one's blocks work for them all.
   MOEJIT_DEVICE void up() {
@@ -224,11 +224,10 @@ class FewGemm {
 
   MOEJIT_DEVICE void copy_tokens(int piece, int stage) {
     if (piece < pieces_) {
-      const RowGather<Layer, Shape::tokens, Shape::depth, 32> gather(
-          source_rows<G>(params_, false), G::depth, [&](int token) {
-            if constexpr (G::up) return (served_tokens_ >> token & 1) != 0 ? token : -1;
-            return shared_.uses[piece / pieces_per_expert][token].slot;
-          });
+      const RowGather<Shape::tokens, Shape::depth, 32, G::depth> gather(source_rows<G>(params_, false), [&](int token) {
+        if constexpr (G::up) return (served_tokens_ >> token & 1) != 0 ? token : -1;
+        return shared_.uses[piece / pieces_per_expert][token].slot;
+      });
       gather.copy(my_stage(stage).tokens, piece % pieces_per_expert * Shape::depth);
     }
     ptx::commit_copies();

@@ -54,8 +54,8 @@ class StreamGemm {
     const auto copy_weights = [&](int step, Stage& stage) {
       stage.weights.template fill<threads>(storage, params.args, tile.expert, weight_tile, step * Shape::depth, policy);
     };
-    const RowGather<Layer, Shape::tokens, Shape::depth, threads> gather(
-        source_rows<G>(params, Shape::copies_input), G::depth, [&](int line) {
+    const RowGather<Shape::tokens, Shape::depth, threads, G::depth> gather(
+        source_rows<G>(params, Shape::copies_input), [&](int line) {
           const int row = tile.first_row + line;
           if (line >= tile.rows) return -1;
           return G::up && !Shape::copies_input ? token_of<Layer>(sorted_row<Layer>(params, row).slot) : row;

@@ -57,7 +57,7 @@ class WgmmaLayer {
   static constexpr bool quantizes = is_bytewise(Layer::weights);
   static constexpr bool gathers = Layer::layout == Layout::tokens && !Shape::copies_input;
   static constexpr int token_threads = gathers ? 64 : quantizes ? 32 : 1;
-  static constexpr int feeding_registers = gathers ? 72 : 40;
+  static constexpr int feeding_registers = !gathers ? 40 : quantizes ? 56 : 72;
 
   struct Shared {
     Stage stages[Shape::stages];
@@ -110,7 +110,9 @@ class WgmmaLayer {
       const int steps = steps_of(job);
       MOEJIT_NO_UNROLL
       for (int step = 0; step < steps; ++step, ring.position.advance()) {
-        if (step == larger(steps - Shape::stages, 0)) queue.ask_for_next();
+        const int steps_left = (job.more_tiles + 1) * steps - step;
+        if (step == 0 && job.follows == 0 ? steps_left <= Shape::stages : steps_left == Shape::stages)
+          queue.ask_for_next();
         ring.wait_until_empty().weights.fetch(origin, step * Shape::depth, ring.filling());
       }
     });
@@ -123,19 +125,27 @@ class WgmmaLayer {
     };
     queue.for_each([&](const Job& job, auto position) {
       const bool up = job.kind == JobKind::up;
+      const bool issues = ptx::thread_index() == 64;
       if constexpr (gathers) {
         if (up) {
-          const RowGather<Layer, Shape::tokens, 64, token_threads> gather(params.args.input, Up::depth, [&](int line) {
+          const auto token_at = [&](int line) {
             return line < job.tile.rows ? token_of<Layer>(queue.rows(position)[line].slot) : -1;
-          });
+          };
+          constexpr int width = Up::depth / (quantizes ? 2 : 1);
+          const RowGather<Shape::tokens, 64, token_threads, width> gather(
+              quantizes ? Rows{reinterpret_cast<u16*>(params.scratch.input_bytes), width} : params.args.input,
+              token_at);
           return for_each_stage(job, [&](Stage& stage, int step) {
             gather.copy(stage.tokens, 64 * step);
+            if constexpr (quantizes) {
+              fetch_scales<Up>(params, job, stage, step, token_at);
+              if (issues) ptx::arrive(ring.filling());
+            }
             ptx::arrive_after_copies(ring.filling());
           });
         }
       }
-      const bool issues = ptx::thread_index() == 64;
-      if (!up && (issues || quantizes)) {
+      if (!up && job.follows == 0 && (issues || quantizes)) {
         Queue::wait_for_activations(params, job);
         ptx::fence_async_proxy_global();
       }
@@ -151,7 +161,8 @@ class WgmmaLayer {
           }
         }
         if constexpr (quantizes) {
-          with_gemm(job, [&]<class G>(G /*gemm*/) { fetch_scales<G>(params, job, stage, step); });
+          const auto row_at = [&](int line) { return line < job.tile.rows ? job.tile.first_row + line : -1; };
+          with_gemm(job, [&]<class G>(G /*gemm*/) { fetch_scales<G>(params, job, stage, step, row_at); });
           ptx::arrive_after_copies(ring.filling());
         } else if (!issues) {
           ptx::arrive(ring.filling());
@@ -163,14 +174,14 @@ class WgmmaLayer {
     ptx::wait_for_copies<0>();
   }
 
-  template <class G>
-  static MOEJIT_DEVICE void fetch_scales(const Params& params, const Job& job, Stage& stage, int step) {
-    const int lane = lane_index();
-    const float* first = row_scales<G>(params.scratch, job.tile.first_row + lane) + step;
+  template <class G, class RowAt>
+  static MOEJIT_DEVICE void fetch_scales(const Params& params, const Job& job, Stage& stage, int step, RowAt row_at) {
+    const int lane = ptx::thread_index() - 64;
     MOEJIT_UNROLL
-    for (int line = 0; line < Shape::tokens; line += 32) {
-      if (line + lane >= job.tile.rows) break;
-      ptx::copy_word_async(&stage.token_scales[line + lane], first + line * ceil_div(G::depth, scale_block), true);
+    for (int first = 0; first < Shape::tokens; first += token_threads) {
+      const int row = row_at(first + lane);
+      if (row >= 0)
+        ptx::copy_word_async(&stage.token_scales[first + lane], row_scales<G>(params.scratch, row) + step, true);
     }
     if (G::block_scaled && lane < Shape::rows / 64) {
       const float* scale = G::scale_address(params.args, job.tile.expert, lane % G::halves,
@@ -249,7 +260,9 @@ class WgmmaLayer {
       MOEJIT_UNROLL
       for (int i = 0; i < in_flight; ++i) {
         const Quantized value = quantize<Down>(params.args, loaded[i]);
-        if (exists(i)) store_quantized<Down>(params.scratch, row(i), column, value);
+        if (exists(i))
+          store_quantized<Down>(params.scratch, params.scratch.activation_bytes + row(i) * Up::columns, row(i), column,
+                                value);
       }
     }
   }

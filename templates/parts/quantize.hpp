@@ -42,16 +42,13 @@ MOEJIT_DEVICE Quantized quantize(const Args& args, const Chunk& chunk) {
   return result;
 }
 
-/// Where a GEMM's 8-bit rows are. The input's lie at the start of the 16-bit rows that their outputs replace.
 template <class G>
 MOEJIT_DEVICE float* row_scales(const Scratch& scratch, i64 row) {
   return (G::up ? scratch.input_scales : scratch.activation_scales) + row * ceil_div(G::depth, scale_block);
 }
 
 template <class G>
-MOEJIT_DEVICE void store_quantized(const Scratch& scratch, i64 row, int column, const Quantized& value) {
-  u8* bytes =
-      G::up ? reinterpret_cast<u8*>(scratch.slot_rows + row * G::depth) : scratch.activation_bytes + row * G::depth;
+MOEJIT_DEVICE void store_quantized(const Scratch& scratch, u8* bytes, i64 row, int column, const Quantized& value) {
   *reinterpret_cast<EightBytes*>(bytes + column) = value.bytes;
   if (column % scale_block == 0) row_scales<G>(scratch, row)[column / scale_block] = value.scale;
 }

@@ -25,12 +25,12 @@ struct SharedTile {
 
 /// Gathers up to `Tokens` scattered rows into tiles, `Depth` elements at a time. A line without a row is left as it
 /// was: it reaches only its own column of the product, which nobody reads.
-template <class Layer, int Tokens, int Depth, int Threads>
+template <int Tokens, int Depth, int Threads, int Width>
 class RowGather {
  public:
-  /// `row_of(line)` is a row of `source`, which is `depth` wide, or -1.
+  /// `row_of(line)` is a row of `source`, which is `Width` wide, or -1.
   template <class RowOf>
-  MOEJIT_DEVICE RowGather(Rows source, int depth, RowOf row_of) : source_(source), depth_(depth) {
+  MOEJIT_DEVICE RowGather(Rows source, RowOf row_of) : source_(source) {
     MOEJIT_UNROLL
     for (int i = 0; i < count; ++i) rows_[i] = Tokens % step == 0 || line(i) < Tokens ? row_of(line(i)) : -1;
   }
@@ -38,7 +38,7 @@ class RowGather {
   MOEJIT_DEVICE void copy(SharedTile<Tokens, Depth>& tile, int first_k) const {
     const u32 chunk = thread() % chunks;
     const int k = first_k + 8 * static_cast<int>(chunk);
-    const bool inside = (Layer::hidden % Depth == 0 && Layer::intermediate % Depth == 0) || k < depth_;
+    const bool inside = Width % Depth == 0 || k < Width;
     const u32 stride_bytes = 2 * static_cast<u32>(source_.stride);
     MOEJIT_UNROLL
     for (int i = 0; i < count; ++i) {
@@ -56,7 +56,6 @@ class RowGather {
   static MOEJIT_DEVICE int line(int i) { return static_cast<int>(thread() / chunks) + i * step; }
 
   Rows source_;
-  int depth_;
   int rows_[count];
 };
 

@@ -117,7 +117,7 @@ struct WideForm {
   }
 };
 
-/// Packed weights, decoded in registers. While one warpgroup decodes, another has the tensor cores.
+/// Packed weights, decoded in registers. Each block is decoded while the other one is multiplied.
 template <class Layer, class Shape>
 struct PackedForm {
   struct Weights {
@@ -141,18 +141,24 @@ struct PackedForm {
 
   template <bool Transposed, class Ring>
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
+    u32 fragments[2][4][4];
+    int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       const Stage& stage = ring.wait_until_full();
       if (pass.gathered) ptx::fence_async_proxy();
-      u32 fragments[2][4][4];
-      stage.weights.units[pass.warp][0].decode(fragments[0]);
-      stage.weights.units[pass.warp][1].decode(fragments[1]);
-      ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(sums[0], sums[1], fragments, descriptor(&stage.tokens),
-                                                             step > 0, pass.units);
-      ptx::wgmma_wait<0>();
-      ring.release(ring.position.index);
+      MOEJIT_UNROLL
+      for (int block = 0; block < 2; ++block) {
+        stage.weights.units[pass.warp][block].decode(fragments[block]);
+        ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(sums[block], fragments[block], descriptor(&stage.tokens),
+                                                               step > 0, pass.units);
+        ptx::wgmma_wait<1>();
+        if (block == 0 && step > 0) ring.release(previous);
+      }
+      previous = ring.position.index;
     }
+    ptx::wgmma_wait<0>();
+    ring.release(previous);
   }
 };
 
@@ -177,6 +183,7 @@ struct ByteForm {
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       const Stage& stage = ring.wait_until_full();
+      if (pass.gathered) ptx::fence_async_proxy();
       const float* token_scales = stage.token_scales + 2 * (lane_index() % 4);
       MOEJIT_UNROLL
       for (int block = 0; block < 2; ++block) {

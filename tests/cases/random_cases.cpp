@@ -9,7 +9,6 @@
 namespace moejit::cases {
 namespace {
 
-constexpr int default_case_count = 30;
 constexpr int tile_changes = 24;
 
 class Dice {
@@ -97,7 +96,10 @@ codegen::Config nearby_config(Dice& dice, const Layer& layer) {
     const std::array fields{&next.tokens, &tile.rows, &tile.depth, &tile.stages, &tile.warps};
     int& field = *fields[dice.between(0, fields.size() - 1)];
     field = std::array{field / 2, field * 2, field - 1, field + 1, field - 8, field + 8}[dice.between(0, 5)];
-    if (next.family == codegen::Family::wgmma) next.down = next.up;
+    if (next.family == codegen::Family::wgmma) {
+      next.down = next.up;
+      next.down.rows *= dice.between(1, 3);
+    }
     if (!codegen::why_illegal(layer.program.spec, layer.program.target, next, layer.max_tokens)) config = next;
   }
   return config;
@@ -140,7 +142,7 @@ void check_random_calls(int seed, const Layer& layer) {
 
 void add_random_cases(Table& table) {
   const char* asked = std::getenv("MOEJIT_TEST_RANDOM_CASES");
-  const int count = asked != nullptr ? std::stoi(asked) : default_case_count;
+  const int count = asked != nullptr ? std::stoi(asked) : table.is_sample ? 20 : 30;
   constexpr std::array turns{few, stream, wgmma, portable_stream, wgmma, few, stream, wgmma, stream, portable_few};
   for (int seed = 0; seed < count; ++seed) {
     const Kernels kernels = turns[seed % turns.size()];
