@@ -196,8 +196,9 @@ void add_format_pairs(Table& table) {
     for (std::size_t p = 0; p < count; ++p) {
       if (table.is_sample && !is_sampled(format, p)) continue;
       const Spec& features = feature_specs[(p + 4 * f) % count];
-      table.add(suite_of(features), paired(features, format, pairings[p]), 40, {pairings[p].kernels}, check_pair,
-                p + f);
+      // Up to 32 tokens, one kernel both routes and sorts, which saves a compile.
+      table.add(suite_of(features), paired(features, format, pairings[p]), p % 4 == 0 ? 40 : 32, {pairings[p].kernels},
+                check_pair, p + f);
     }
     for (std::size_t layout = 0; layout < 2; ++layout) {
       if (table.is_sample && f % 3 != 1 + layout) continue;

@@ -28,10 +28,12 @@ Call lattice_call(const Layer& layer) {
   constexpr double up_size = 0x1p-12;
   Call call = layer.call(layer.max_tokens, {.seed = 9, .supplied_ids = true});
   for (const Gemm gemm : {Gemm::gate_up, Gemm::shared_gate_up}) {
+    int picked = 0;
     set_weights(
         call, gemm,
         [&](const Position& at) {
-          return std::cmp_equal(bits_at({gemm, at.expert, at.half, at.column, 0}, 1) % spec.hidden, at.k) ? 1 : 0;
+          if (at.k == 0) picked = static_cast<int>(bits_at(at, 1) % spec.hidden);
+          return at.k == picked ? 1 : 0;
         },
         [&](const Position& at) { return (at.half == 0 ? gate_size : up_size) * one_or_four(bits_at(at, 2)); });
   }
@@ -84,6 +86,13 @@ void check_weights_are_rounded_once(const Layer& layer) {
   }
 }
 
+std::vector<Layer> gathering_and_copying(const Spec& spec, const codegen::Target& target) {
+  const Layer usual = make_layer(spec, target, wgmma, format_tokens);
+  codegen::Config other = usual.program.config;
+  other.copies_input = !other.copies_input;
+  return {usual, {codegen::generate(spec, target, other, format_tokens), format_tokens}};
+}
+
 /// One spec serves all of these, so that each format costs few kernels.
 void add_cases_of_every_format(Table& table) {
   for (int turn = 0; const WeightFormat format : quantized_formats) {
@@ -106,7 +115,9 @@ void add_cases_of_every_format(Table& table) {
     }
     if (!codegen::is_bytewise(spec)) continue;
     spec.activation = Activation::swiglu;
-    table.add("Quantizing", spec, format_tokens, {wgmma}, check_quantizing_closely, turn);
+    table.cases.push_back(
+        {"Quantizing", wgmma, [spec](const codegen::Target& target) { return gathering_and_copying(spec, target); },
+         [](const std::vector<Layer>& layers) { std::ranges::for_each(layers, check_quantizing_closely); }, format});
   }
 }
 

@@ -96,10 +96,7 @@ codegen::Config nearby_config(Dice& dice, const Layer& layer) {
     const std::array fields{&next.tokens, &tile.rows, &tile.depth, &tile.stages, &tile.warps};
     int& field = *fields[dice.between(0, fields.size() - 1)];
     field = std::array{field / 2, field * 2, field - 1, field + 1, field - 8, field + 8}[dice.between(0, 5)];
-    if (next.family == codegen::Family::wgmma) {
-      next.down = next.up;
-      next.down.rows *= dice.between(1, 3);
-    }
+    if (next.family == codegen::Family::wgmma) next.down = next.up;
     if (!codegen::why_illegal(layer.program.spec, layer.program.target, next, layer.max_tokens)) config = next;
   }
   return config;

@@ -3,6 +3,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <bit>
 #include <cstring>
 #include <random>
 
@@ -14,6 +15,9 @@ namespace {
 
 using device::Packing;
 using device::u8;
+
+/// The codes of eight weights along K, which divides every width.
+using Run = std::array<u8, 8>;
 
 /// What some weights share. Only nvfp4 has both scales.
 struct Group {
@@ -53,15 +57,16 @@ class Stack {
     for_each(1, [&](const Position& at) { codes_.set(row_of(at), at.k, value(at)); });
   }
 
-  template <class CodeAt, class GroupAt>
-  void store(CodeAt code_at, GroupAt group_at) const {
+  template <class RunAt, class GroupAt>
+  void store(RunAt run_at, GroupAt group_at) const {
     codes_ = Tensor(DType::uint8, experts_, static_cast<int>(codegen::weight_bytes(spec_, shape_)));
     scales_ = Tensor(DType::fp32, experts_, static_cast<int>(codegen::scale_count(spec_, shape_)));
     if (codegen::is_packed(spec_)) {
       std::ranges::fill(codes_.bytes, 0);
-      for_each(1, [&](const Position& at) { pack_code(at, code_at(at)); });
+      for_each(sizeof(Run), [&](const Position& at) { pack_run(at, run_at(at)); });
     } else {
-      for_each(1, [&](const Position& at) { codes_.bytes[row_of(at) * depth() + at.k] = code_at(at); });
+      for_each(sizeof(Run),
+               [&](const Position& at) { std::ranges::copy(run_at(at), &codes_.bytes[row_of(at) * depth() + at.k]); });
     }
     for_each(smallest_group, [&](const Position& at) { store_group(at, group_at(at)); });
   }
@@ -79,11 +84,17 @@ class Stack {
                          packing_.unit_offset(shape_.halves, depth(), at.half, at.column, at.k)];
   }
 
-  void pack_code(const Position& at, u8 code) const {
+  void pack_run(const Position& at, const Run& run) const {
     u8* unit = unit_of(at);
-    for (int bit = 0; bit < packing_.code_bits(); ++bit) {
-      const unsigned place = packing_.code_bit(at.column % Packing::rows, at.k % Packing::depth, bit);
-      unit[place / 8] |= (code >> bit & 1) << place % 8;
+    const int row = at.column % Packing::rows;
+    for (int k = at.k % Packing::depth; const u8 code : run) {
+      // An integer's bits are adjacent, and in one byte.
+      const int width = packing_.is_integer() ? packing_.code_bits() : 1;
+      for (int bit = 0; bit < packing_.code_bits(); bit += width) {
+        const unsigned place = packing_.code_bit(row, k, bit);
+        unit[place / 8] |= (code >> bit & ((1 << width) - 1)) << place % 8;
+      }
+      ++k;
     }
   }
 
@@ -140,14 +151,14 @@ Position first_of_group(const Spec& spec, Position at) {
 
 /// Random codes to pick from, and the root mean square of what they stand for.
 struct Codebook {
-  std::array<u8, 1024> codes{};
+  std::array<u8, 256> codes{};
   double size;
 
-  Codebook(const Spec& spec, bool tiny) {
+  Codebook(const Spec& spec, const Form& form) {
     const bool is_fp8 = device::is_fp8(codegen::packing_of(spec).format);
     const double integer_size = (spec.weights == WeightFormat::int4 ? 4.6 : 74) * (spec.zero_points ? 1.4 : 1);
-    size = is_fp8 ? (tiny ? 0x1p-6 : 160) : spec.weights >= WeightFormat::mxfp4 ? 2.9 : integer_size;
-    std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+    size = is_fp8 ? (form.tiny_weights ? 0x1p-6 : 160) : spec.weights >= WeightFormat::mxfp4 ? 2.9 : integer_size;
+    std::mt19937_64 random(form.seed);
     std::normal_distribution<> normal(0, size);
     for (int i = 0; u8 & code : codes) code = is_fp8 ? reference::to_e4m3(normal(random)) : i++;
   }
@@ -175,7 +186,7 @@ std::uint64_t bits_at(const Position& at, std::uint64_t seed) { return XXH3_64bi
 
 void randomize_quantized_weights(Call& call, const Form& form) {
   const Spec& spec = call.spec;
-  const Codebook book(spec, form.tiny_weights);
+  const Codebook book(spec, form);
   const auto in_whole_layer = [&](Position at) {
     (at.is_down() ? at.k : at.column) += form.rank * spec.intermediate;
     return at;
@@ -200,9 +211,12 @@ void randomize_quantized_weights(Call& call, const Form& form) {
       }
       return {scale, scale, static_cast<u8>(bits >> 32 & (spec.weights == WeightFormat::int4 ? 15 : 255))};
     };
-    stack.store(
-        [&](const Position& at) { return book.codes[bits_at(in_whole_layer(at), form.seed) % book.codes.size()]; },
-        group_at);
+    const auto run_at = [&](const Position& at) {
+      auto run = std::bit_cast<Run>(bits_at(in_whole_layer(at), form.seed));
+      for (u8& code : run) code = book.codes[code];
+      return run;
+    };
+    stack.store(run_at, group_at);
   }
 }
 
@@ -212,11 +226,18 @@ void set_weights(Call& call, Gemm gemm, const WeightFunction& value, const Weigh
   if (spec.weights == WeightFormat::native) {
     return stack.store_native([&](const Position& at) { return value(at) * scale(at); });
   }
-  stack.store([&](const Position& at) { return code_of(spec.weights, value(at)); },
-              [&](const Position& at) -> Group {
-                const double factor = scale(first_of_group(spec, at));
-                return {factor, codegen::is_packed(spec) ? 1 : factor, code_of(spec.weights, 0)};
-              });
+  const auto run_at = [&](Position at) {
+    Run run{};
+    for (u8& code : run) {
+      code = code_of(spec.weights, value(at));
+      ++at.k;
+    }
+    return run;
+  };
+  stack.store(run_at, [&](const Position& at) -> Group {
+    const double factor = scale(first_of_group(spec, at));
+    return {factor, codegen::is_packed(spec) ? 1 : factor, code_of(spec.weights, 0)};
+  });
 }
 
 }  // namespace moejit::cases

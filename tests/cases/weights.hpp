@@ -30,7 +30,8 @@ void randomize_quantized_weights(Call& call, const Form& form);
 using WeightFunction = std::function<double(const Position&)>;
 
 /// Each weight of this GEMM becomes `value` x `scale`. The format must hold both exactly, as all do -1, 0 and 1, and
-/// small powers of two as scales. `scale` is asked about the first weight of each group. Not for transposed weights.
+/// small powers of two as scales. `value` is asked about each row in order, and `scale` about the first weight of each
+/// group. Not for transposed weights.
 void set_weights(
     Call& call, Gemm gemm, const WeightFunction& value,
     const WeightFunction& scale = [](const Position&) { return 1; });
