@@ -16,8 +16,8 @@ class Chooser {
   Chooser(const Spec& spec, const Target& target, int tokens, std::size_t wanted)
       : spec_(spec), target_(target), tokens_(tokens), wanted_(wanted) {
     if (tokens <= 8) offer_few();
-    // Quantised weights stream faster through many small mma.sync blocks, and 8-bit ones then keep 16-bit activations.
-    if (spec.weights != WeightFormat::native && busy_rows() <= 32) offer_stream();
+    // Decoding 4-bit floats at the speed of memory takes more warps than the wgmma kernel has.
+    if (is_packed(spec) && !packing_of(spec).is_integer() && mean_rows() <= 4) offer_stream();
     offer_wgmma();
     offer_stream();
   }
@@ -42,16 +42,25 @@ class Chooser {
 
   void offer_few() {
     const int tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens_)));
-    std::vector<Tile> ups{{16, 128, 2, 8}, {16, 128, 1, 16}, {16, 256, 1, 4}, {32, 128, 2, 4}};
+    std::vector<Tile> ups{{16, 128, 2, 8}, {16, 128, 1, 16}, {16, 128, 1, 8}, {16, 256, 1, 4}};
     std::vector<Tile> downs{{16, 128, 3, 8}, {16, 128, 2, 16}, {16, 128, 2, 8}, {16, 64, 2, 16}};
     if (spec_.transposed) {
       // These are contiguous across a tile's rows, so it needs more of them for whole DRAM bursts.
-      ups = {{64, 32, 2, 8}, {64, 64, 2, 4}, {32, 64, 2, 8}};
+      ups = {{32, 128, 2, 8}, {64, 32, 4, 8}, {32, 64, 2, 8}};
       downs = {{32, 64, 3, 8}, {64, 32, 3, 8}, {32, 64, 2, 8}};
-    } else if (spec_.weights != WeightFormat::native) {
-      ups = {{32, 128, 2, 8}, {32, 256, 1, 8}, {32, 256, 2, 4}, {16, 256, 1, 8}, {64, 128, 2, 8}, {32, 128, 1, 16}};
-      downs = {{16, 128, 3, 16}, {16, 256, 2, 8}, {16, 256, 2, 16}, {16, 128, 2, 8}, {32, 128, 2, 8}};
+    } else if (is_bytewise(spec_)) {
+      ups = {{16, 256, 2, 8}, {16, 256, 1, 8}, {32, 256, 2, 4}};
+      downs = {
+          {16, 256, tokens == 1 ? 1 : 3, tokens == 1 ? 16 : 8}, {16, 256, 2, 16}, {32, 128, 2, 8}, {32, 256, 1, 8}};
+    } else if (is_packed(spec_)) {
+      ups = {{32, 256, 2, 4}, {32, 128, 2, 8}, {32, 256, 2, 8}};
+      downs = {{16, 256, 2, 16}, {16, 256, 3, 8}, {32, 128, 3, 16}, {16, 128, 2, 8}};
+    } else if (uses_selection_bias(spec_)) {
+      // Such a router is slow enough to matter, and smaller blocks all start, and so route, at once.
+      std::swap(ups[0], ups[2]);
     }
+    // Down blocks that cannot be resident from the start cannot fetch their weights early.
+    if (spec_.hidden > 4608) downs.insert(downs.begin(), {32, is_bytewise(spec_) || is_packed(spec_) ? 128 : 64, 2, 8});
     for (const Tile& up : ups) {
       for (const Tile& down : downs) offer({Family::few, tokens, up, down});
     }
@@ -60,28 +69,28 @@ class Chooser {
   void offer_wgmma() {
     const auto offer_tile = [&](int tokens, int rows, int stages, bool copies = false) {
       const Tile tile{rows, is_bytewise(spec_) ? 128 : 64, stages, rows / 32};
-      // A ticket should last well past the 3 us that drawing the next one takes.
-      constexpr std::int64_t ticket_bytes = 128 << 10;
-      Tile down = tile;
-      while (down.rows < 8 * rows && weight_bytes(spec_, {1, down.rows, spec_.intermediate}) < ticket_bytes)
-        down.rows *= 2;
-      offer({Family::wgmma, tokens, tile, down, copies});
+      offer({Family::wgmma, tokens, tile, tile, copies});
     };
     // A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
     const bool copy_pays = spec_.intermediate >= 2048 && mean_rows() > 256;
     // While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
     if (is_bytewise(spec_)) {
+      if (mean_rows() <= 8) offer_tile(16, 256, 6);
       if (busy_rows() <= 32) offer_tile(32, 256, 5);
-      if (busy_rows() <= 64) offer_tile(64, 256, 5);
       offer_tile(128, 256, 4);
+      offer_tile(128, 256, 4, true);
     } else if (is_packed(spec_)) {
-      if (busy_rows() <= 32) offer_tile(32, 128, 10);
-      if (busy_rows() <= 64) offer_tile(64, 128, 8);
-      if (busy_rows() <= 96) offer_tile(96, 256, 7);
-      if (copy_pays) offer_tile(160, 256, 5, true);
-      offer_tile(144, 256, 6);
-      offer_tile(144, 256, 5);
-      offer_tile(160, 256, 5, true);
+      const auto offer_deepest = [&](int tokens, bool copies = false) {
+        const std::size_t before = configs_.size();
+        for (int stages = 16; stages > 1 && configs_.size() == before; --stages)
+          offer_tile(tokens, 256, stages, copies);
+      };
+      for (const int tokens : {16, 32, 48, 64, 96}) {
+        if (busy_rows() <= tokens + 1 && tokens <= std::max(32.0, 2 * busy_rows())) offer_deepest(tokens);
+      }
+      if (copy_pays) offer_deepest(160, true);
+      offer_deepest(144);
+      if (!copy_pays) offer_deepest(160, true);
     } else {
       if (busy_rows() <= 32) offer_tile(32, 128, 6);
       if (busy_rows() <= 96) offer_tile(96, 128, 7);
@@ -106,6 +115,8 @@ class Chooser {
     }
     const int tokens = rows <= 16 ? 16 : rows <= 32 ? 32 : 64;
     if (spec_.weights != WeightFormat::native) {
+      // With few blocks, each must keep more bytes in flight.
+      if (local_experts(spec_) <= 16) offer_tile(tokens, {128, 256, 3, 4});
       offer_tile(tokens, {128, 128, 3, 4});
       offer_tile(tokens, {128, 256, 3, 4});
       offer_tile(tokens, {64, 128, 4, 2});

@@ -60,16 +60,13 @@ Reason why_not_stream(const Spec& spec, const Config& config) {
 Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& config) {
   const Tile& tile = config.up;
   if (!target.has_wgmma()) return fmt::format("{} has no wgmma", target.arch());
+  if (config.down != tile) return "one kernel runs both GEMMs, so their tiles must be equal";
   // Registers bound it: beside the sums, 8-bit weights need a block's product and packed ones their fragments.
   const int most_tokens = is_bytewise(spec) ? 128 : !is_packed(spec) ? 176 : copies_input(spec, config) ? 160 : 144;
   if (!is_multiple_in(config.tokens, 16, most_tokens))
     return fmt::format("tokens must be a multiple of 16 up to {}", most_tokens);
   if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.stages < 2 || tile.stages > 16) {
     return "rows must be 128 or 256, with a warp for each 32 and 2-16 stages";
-  }
-  if (config.down != Tile{config.down.rows, tile.depth, tile.stages, tile.warps} ||
-      !is_multiple_in(config.down.rows, tile.rows, 16 * tile.rows)) {
-    return "one kernel runs both GEMMs, so the down tile must be 1 to 16 up tiles";
   }
   if (tile.depth != (is_bytewise(spec) ? 128 : 64)) return "the depth must be 128 bytes of tokens";
   if (is_bytewise(spec) && is_gated(spec) && tile.rows < 256) return "a tile must make all 128 columns of a scale";

@@ -32,7 +32,7 @@ struct Config {
   Family family = Family::stream;
   int tokens = 0;  ///< The most tokens that a block multiplies at once
   Tile up;
-  Tile down;                  ///< wgmma: the same as `up`, but its rows are those of one ticket, a multiple of a tile's
+  Tile down;                  ///< wgmma: the same as `up`
   bool copies_input = false;  ///< wgmma: the sort copies the input into expert order, which spares the GEMM a gather
 
   friend bool operator==(const Config&, const Config&) = default;

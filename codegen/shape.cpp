@@ -86,9 +86,7 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
     shape.resident_blocks = resident_blocks(target, shape.threads, shape.shared_bytes, config.tokens + 64);
     shape.resident_blocks = std::min(shape.resident_blocks, 2);
   }
-  shape.constants.insert(
-      shape.constants.end(),
-      {{"jobs", jobs}, {"down_span", config.down.rows / tile.rows}, {"copies_input", copies_input(spec, config)}});
+  shape.constants.insert(shape.constants.end(), {{"jobs", jobs}, {"copies_input", copies_input(spec, config)}});
   return shape;
 }
 

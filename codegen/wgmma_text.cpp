@@ -10,7 +10,7 @@ namespace {
 
 /// Every width costs compile time. Narrow tiles wait for memory, so they lose little to coarser steps.
 bool has_own_instructions(int tokens, int most_tokens) {
-  const int step = tokens > 128 || most_tokens <= 64 ? 16 : 32;
+  const int step = tokens > most_tokens - 48 || most_tokens <= 64 ? 16 : 32;
   return tokens == most_tokens || (tokens % step == 0 && 3 * tokens >= most_tokens);
 }
 
@@ -34,7 +34,9 @@ class WgmmaWriter {
   [[nodiscard]] std::string definition() const {
     std::vector<std::string> lines{
         fmt::format("{{ .reg .b64 a0, a1, b; .reg .pred accumulate; mov.b64 b, %{};", input_)};
-    if (!bytes_) lines.push_back(fmt::format("setp.ne.b32 accumulate, %{}, 0;", input_ + 2));
+    // 8-bit products always start afresh, but ptxas may serialise the instructions if it knows so.
+    lines.push_back(bytes_ ? fmt::format("setp.lt.s32 accumulate, %{}, 0;", input_ + 1)
+                           : fmt::format("setp.ne.b32 accumulate, %{}, 0;", input_ + 2));
     for (int block = 0; !packed_ && block < blocks(); ++block) {
       lines.push_back(fmt::format("mov.b64 a{}, %{};", block, input_ + (bytes_ ? 2 : 3) + block));
     }
@@ -51,15 +53,16 @@ class WgmmaWriter {
     lines.emplace_back("done: }");
 
     const int count = most_tokens_ / 2;
-    std::string sums = bytes_ ? numbered("\"+r\"(d[{}])", 0, count) : numbered("\"+f\"(d[{}])", 0, count);
-    if (blocks() == 2) sums += ",\n  " + numbered("\"+f\"(e[{}])", 0, count);
+    const std::string sums = bytes_
+                                 ? numbered("\"+r\"(d[{}])", 0, count)
+                                 : numbered("\"+f\"(d[{}])", 0, count) + ",\n  " + numbered("\"+f\"(e[{}])", 0, count);
     const char* form = bytes_ ? "BYTE" : packed_ ? "REGISTER" : "SHARED";
     return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},\n  \"{}\",\n  {})\n", form, name_of(type_), most_tokens_,
                        fmt::join(lines, "\\n\"\n  \""), sums);
   }
 
  private:
-  [[nodiscard]] int blocks() const { return bytes_ || packed_ ? 1 : 2; }
+  [[nodiscard]] int blocks() const { return bytes_ ? 1 : 2; }
 
   /// A stage's lines of 128 bytes take four instructions, each 32 bytes, or 2 descriptor units, further on.
   void add_width(std::vector<std::string>& lines, int tokens) const {
@@ -81,8 +84,8 @@ class WgmmaWriter {
                         : type_ == DType::e4m3 ? "k32.f32.e4m3.e4m3"
                                                : "k32.s32.s8.s8";
     const std::string weights =
-        packed_ ? "{" + numbered("%{}", input_ + 3 + 4 * step, 4) + "}" : fmt::format("a{}", block);
-    const char* accumulate = step > 0 ? "1" : bytes_ ? "0" : "accumulate";
+        packed_ ? "{" + numbered("%{}", input_ + 3 + 16 * block + 4 * step, 4) + "}" : fmt::format("a{}", block);
+    const char* accumulate = step > 0 ? "1" : "accumulate";
     // Floats take the operands' signs, and 16-bit operands in shared memory whether they are transposed.
     std::string options = type_ == DType::int8 ? "" : ", 1, 1";
     if (!bytes_) options += packed_ ? ", 0" : fmt::format(", %{}, 0", input_ + 5);

@@ -17,7 +17,7 @@ class FewGemm {
         args_(params.args),
         shared_(shared_as<Shared, Shape::shared_bytes>()),
         weight_tile_(ptx::block_index() % weight_tiles),
-        policy_(ptx::l2_policy(!G::Layer::transposed)) {}
+        policy_(ptx::l2_policy(true)) {}
 
   /// Each slot has its blocks. Where slots share an expert, the first one's blocks work for them all.
   MOEJIT_DEVICE void up() {

@@ -110,9 +110,7 @@ class WgmmaLayer {
       const int steps = steps_of(job);
       MOEJIT_NO_UNROLL
       for (int step = 0; step < steps; ++step, ring.position.advance()) {
-        const int steps_left = (job.more_tiles + 1) * steps - step;
-        if (step == 0 && job.follows == 0 ? steps_left <= Shape::stages : steps_left == Shape::stages)
-          queue.ask_for_next();
+        if (step == larger(steps - Shape::stages, 0)) queue.ask_for_next();
         ring.wait_until_empty().weights.fetch(origin, step * Shape::depth, ring.filling());
       }
     });
@@ -145,7 +143,7 @@ class WgmmaLayer {
           });
         }
       }
-      if (!up && job.follows == 0 && (issues || quantizes)) {
+      if (!up && (issues || quantizes)) {
         Queue::wait_for_activations(params, job);
         ptx::fence_async_proxy_global();
       }
@@ -181,7 +179,7 @@ class WgmmaLayer {
     for (int first = 0; first < Shape::tokens; first += token_threads) {
       const int row = row_at(first + lane);
       if (row >= 0)
-        ptx::copy_word_async(&stage.token_scales[first + lane], row_scales<G>(params.scratch, row) + step, true);
+        ptx::copy_word_async(stage.token_scale(first + lane), row_scales<G>(params.scratch, row) + step, true);
     }
     if (G::block_scaled && lane < Shape::rows / 64) {
       const float* scale = G::scale_address(params.args, job.tile.expert, lane % G::halves,

@@ -33,8 +33,6 @@ struct Job {
   RowTile tile;
   JobKind kind;
   TilePosition position;
-  short more_tiles;  // Weight tiles after this one that the same ticket covers
-  short follows;     // This is not the ticket's first
 };
 
 /// Lives in shared memory. One warp runs `schedule`; every other role calls `for_each`.
@@ -44,8 +42,6 @@ class JobQueue {
   using Position = RingPosition<Shape::jobs>;
   static constexpr int up_tiles = Gemm<Layer, true>::weight_tiles(Shape::rows);
   static constexpr int down_tiles = Gemm<Layer, false>::weight_tiles(Shape::rows);
-  /// Drawing a ticket takes three trips to L2, longer than a narrow expert's down tile lasts, so it covers several.
-  static constexpr int down_tickets = ceil_div(down_tiles, Shape::down_span);
 
   MOEJIT_DEVICE void init(int working_threads) {
     for (int i = 0; i < Shape::jobs; ++i) {
@@ -91,19 +87,14 @@ class JobQueue {
     }
   }
 
-  /// Calls `work(job, position)` for every tile of every job of this block, in order.
+  /// Calls `work(job, position)` for every job of this block, in order.
   template <class Work>
   MOEJIT_DEVICE void for_each(Work work) {
     for (Position position;; position.advance()) {
       ptx::wait_for_phase(&posted_[position.index], position.parity);
-      Job job = jobs_[position.index];
+      const Job job = jobs_[position.index];
       if (job.kind == JobKind::stop) return;
-      MOEJIT_NO_UNROLL
-      do {
-        work(job, position);
-        ++job.position.weight_tile;
-        job.follows = 1;
-      } while (Shape::down_span > 1 && job.more_tiles-- > 0);
+      work(job, position);
       ptx::arrive(&finished_[position.index]);
     }
   }
@@ -120,14 +111,11 @@ class JobQueue {
  private:
   /// All the up tiles come first, so that a down tile seldom has to wait for its rows.
   static MOEJIT_DEVICE Job job_for(const Params& params, int ticket, int row_tiles) {
-    if (ticket >= row_tiles * (up_tiles + down_tickets)) return {{}, JobKind::stop, {}, 0, 0};
+    if (ticket >= row_tiles * (up_tiles + down_tiles)) return {{}, JobKind::stop, {}};
     const bool up = ticket < row_tiles * up_tiles;
     const int index = up ? ticket : ticket - row_tiles * up_tiles;
-    TilePosition position = tile_position<12>(index, row_tiles, up ? up_tiles : down_tickets);
-    if (!up) position.weight_tile *= Shape::down_span;
-    const int more_tiles = up ? 0 : smaller(Shape::down_span, down_tiles - position.weight_tile) - 1;
-    return {params.scratch.tiles[position.row_tile], up ? JobKind::up : JobKind::down, position,
-            static_cast<short>(more_tiles), 0};
+    const TilePosition position = tile_position<12>(index, row_tiles, up ? up_tiles : down_tiles);
+    return {params.scratch.tiles[position.row_tile], up ? JobKind::up : JobKind::down, position};
   }
 
   Job jobs_[Shape::jobs];

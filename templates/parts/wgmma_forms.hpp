@@ -43,6 +43,8 @@ struct StageRing {
     return stages[position.index];
   }
   [[nodiscard]] MOEJIT_DEVICE ptx::Barrier* filling() const { return &full[position.index]; }
+  /// What turns a descriptor in the first stage into the one in this stage.
+  [[nodiscard]] MOEJIT_DEVICE u32 descriptor_offset() const { return position.index * u32{sizeof(Stage) / 16}; }
   MOEJIT_DEVICE void release(int index) { arrive_as_warp(&empty[index]); }
 };
 
@@ -100,14 +102,18 @@ struct WideForm {
 
   template <bool Transposed, class Ring>
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
+    const Stage& first = ring.stages[0];
+    const u64 weights[2] = {first.weights.block_descriptor(pass, Transposed, 0),
+                            first.weights.block_descriptor(pass, Transposed, 1)};
     int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
-      const Stage& stage = ring.wait_until_full();
+      const u32 offset = ring.descriptor_offset();
+      ring.wait_until_full();
       if (pass.gathered) ptx::fence_async_proxy();
       ptx::SharedWgmma<Layer::dtype, Shape::tokens>::template start<Transposed>(
-          sums[0], sums[1], stage.weights.block_descriptor(pass, Transposed, 0),
-          stage.weights.block_descriptor(pass, Transposed, 1), descriptor(&stage.tokens), step > 0, pass.units);
+          sums[0], sums[1], weights[0] + offset, weights[1] + offset, descriptor(&first.tokens) + offset, step > 0,
+          pass.units);
       ptx::wgmma_wait<1>();
       if (step > 0) ring.release(previous);
       previous = ring.position.index;
@@ -117,7 +123,7 @@ struct WideForm {
   }
 };
 
-/// Packed weights, decoded in registers. Each block is decoded while the other one is multiplied.
+/// Packed weights, decoded in registers. While one warpgroup decodes, the other has the tensor cores.
 template <class Layer, class Shape>
 struct PackedForm {
   struct Weights {
@@ -141,24 +147,19 @@ struct PackedForm {
 
   template <bool Transposed, class Ring>
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
-    u32 fragments[2][4][4];
-    int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       const Stage& stage = ring.wait_until_full();
       if (pass.gathered) ptx::fence_async_proxy();
-      MOEJIT_UNROLL
-      for (int block = 0; block < 2; ++block) {
-        stage.weights.units[pass.warp][block].decode(fragments[block]);
-        ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(sums[block], fragments[block], descriptor(&stage.tokens),
-                                                               step > 0, pass.units);
-        ptx::wgmma_wait<1>();
-        if (block == 0 && step > 0) ring.release(previous);
-      }
-      previous = ring.position.index;
+      u32 fragments[2][4][4];
+      stage.weights.units[pass.warp][0].decode(fragments[0]);
+      stage.weights.units[pass.warp][1].decode(fragments[1]);
+      ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
+          sums[0], sums[1], fragments, descriptor(&ring.stages[0].tokens) + ring.descriptor_offset(), step > 0,
+          pass.units);
+      ptx::wgmma_wait<0>();
+      ring.release(ring.position.index);
     }
-    ptx::wgmma_wait<0>();
-    ring.release(previous);
   }
 };
 
@@ -167,16 +168,27 @@ struct PackedForm {
 template <class Layer, class Shape>
 struct ByteForm {
   using Weights = PlainWeights<Layer, Shape>;
+  /// Those of one lane among 16 tokens.
+  struct alignas(16) FourScales {
+    float values[4];
+  };
   struct alignas(1024) Stage {
     SharedTile<Shape::tokens, 64> tokens;
     Weights weights;
-    float token_scales[Shape::tokens];
+    FourScales token_scales[Shape::tokens / 4];
     float block_scales[Shape::rows / 128][2];
+
+    MOEJIT_DEVICE float* token_scale(u32 token) {
+      return &token_scales[token / 16 * 4 + token % 8 / 2].values[token / 8 % 2 * 2 + token % 2];
+    }
   };
 
   template <bool Transposed, class Ring>
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
     constexpr int count = Shape::tokens / 2;
+    const Stage& first = ring.stages[0];
+    const u64 weights[2] = {first.weights.block_descriptor(pass, false, 0),
+                            first.weights.block_descriptor(pass, false, 1)};
     u32 product[count] = {};
     MOEJIT_UNROLL
     for (int i = 0; i < 2 * count; ++i) sums[i / count][i % count] = 0.0F;
@@ -184,11 +196,16 @@ struct ByteForm {
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       const Stage& stage = ring.wait_until_full();
       if (pass.gathered) ptx::fence_async_proxy();
-      const float* token_scales = stage.token_scales + 2 * (lane_index() % 4);
+      const FourScales* token_scales = stage.token_scales + lane_index() % 4;
       MOEJIT_UNROLL
       for (int block = 0; block < 2; ++block) {
-        ptx::ByteWgmma<byte_type<Layer>, Shape::tokens>::start(
-            product, stage.weights.block_descriptor(pass, false, block), descriptor(&stage.tokens), pass.units);
+        ptx::ByteWgmma<byte_type<Layer>, Shape::tokens>::start(product, weights[block] + ring.descriptor_offset(),
+                                                               descriptor(&first.tokens) + ring.descriptor_offset(),
+                                                               pass.units);
+        // Shared memory is slow while the tensor cores read it, so each load is issued two steps before its use.
+        FourScales scales[count / 8];
+        MOEJIT_UNROLL
+        for (int unit = 0; unit < smaller(2, count / 8); ++unit) scales[unit] = token_scales[4 * unit];
         const float block_scale =
             Layer::weights == WeightFormat::fp8_block ? stage.block_scales[pass.warp / 4][block] : 1.0F;
         ptx::wgmma_wait<0>();
@@ -196,9 +213,10 @@ struct ByteForm {
         for (u32& bits : product) ptx::pin_register(bits);
         MOEJIT_UNROLL
         for (int i = 0; i < count; ++i) {
+          if (i % 8 == 0 && i + 16 < count) scales[i / 8 + 2] = token_scales[4 * (i / 8 + 2)];
           const float value =
               is_fp8(Layer::weights) ? ptx::bits_float(product[i]) : static_cast<float>(static_cast<int>(product[i]));
-          sums[block][i] += block_scale * token_scales[i / 4 * 8 + i % 2] * value;
+          sums[block][i] += block_scale * scales[i / 8].values[i / 4 % 2 * 2 + i % 2] * value;
         }
       }
       ring.release(ring.position.index);

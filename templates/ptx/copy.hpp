@@ -37,7 +37,7 @@ MOEJIT_DEVICE void copy_async(void* shared, u32 offset, const void* global, bool
   if constexpr (Widen) {
     MOEJIT_COPY(".L2::256B");
   } else {
-    MOEJIT_COPY(".L2::128B");
+    MOEJIT_COPY("");
   }
 #undef MOEJIT_COPY
 }

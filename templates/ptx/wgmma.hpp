@@ -29,21 +29,23 @@ struct SharedWgmma;
     }                                                                                                            \
   };
 
-/// The same for one block in registers: a[j] is the fragment for K from 16 j, laid out as for mma.sync, each warp with
-/// its own 16 rows. They must not change before the wait.
+/// The same with the weights in registers: a[b][j] is block b's fragment for K from 16 j, laid out as for mma.sync,
+/// each warp with its own 16 rows. They must not change before the wait.
 template <Type T, int MostTokens>
 struct RegisterWgmma;
 
-#define MOEJIT_FRAGMENT(j) "r"(a[j][0]), "r"(a[j][1]), "r"(a[j][2]), "r"(a[j][3])
-#define MOEJIT_DEFINE_REGISTER_WGMMA(type, most_tokens, text, ...)                                              \
-  template <>                                                                                                   \
-  struct moejit::device::ptx::RegisterWgmma<moejit::device::Type::type, most_tokens> {                          \
-    static MOEJIT_DEVICE void start(float* d, const u32 (&a)[4][4], u64 tokens, bool accumulate, int units) {   \
-      asm volatile(text:__VA_ARGS__                                                                             \
-                   : "l"(tokens), "r"(units - 1), "r"(int{accumulate}), MOEJIT_FRAGMENT(0), MOEJIT_FRAGMENT(1), \
-                     MOEJIT_FRAGMENT(2), MOEJIT_FRAGMENT(3)                                                     \
-                   : "memory");                                                                                 \
-    }                                                                                                           \
+#define MOEJIT_FRAGMENT(a) "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3])
+#define MOEJIT_FRAGMENTS(a) \
+  MOEJIT_FRAGMENT((a)[0]), MOEJIT_FRAGMENT((a)[1]), MOEJIT_FRAGMENT((a)[2]), MOEJIT_FRAGMENT((a)[3])
+#define MOEJIT_DEFINE_REGISTER_WGMMA(type, most_tokens, text, ...)                                                     \
+  template <>                                                                                                          \
+  struct moejit::device::ptx::RegisterWgmma<moejit::device::Type::type, most_tokens> {                                 \
+    static MOEJIT_DEVICE void start(float* d, float* e, const u32 (&a)[2][4][4], u64 tokens, bool accumulate,          \
+                                    int units) {                                                                       \
+      asm volatile(text:__VA_ARGS__                                                                                    \
+                   : "l"(tokens), "r"(units - 1), "r"(int{accumulate}), MOEJIT_FRAGMENTS(a[0]), MOEJIT_FRAGMENTS(a[1]) \
+                   : "memory");                                                                                        \
+    }                                                                                                                  \
   };
 
 /// d = weights x tokens for one block of 64 K-major rows, 128 deep, both e4m3 or both int8. `d` gets the bits of fp32

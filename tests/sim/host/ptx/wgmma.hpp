@@ -41,9 +41,12 @@ struct SharedWgmma {
 
 template <Type T, int MostTokens>
 struct RegisterWgmma {
-  static void start(float* d, const u32 (&a)[4][4], u64 tokens, bool accumulate, int units) {
+  static void start(float* d, float* e, const u32 (&a)[2][4][4], u64 tokens, bool accumulate, int units) {
     for (u64 k = 0; k < 4; ++k) {
-      start_wgmma(d, a[k], {T, 16 * units, false, accumulate || k > 0, 0, tokens + 2 * k}, MostTokens);
+      for (int block = 0; block < 2; ++block) {
+        start_wgmma(block == 0 ? d : e, a[block][k], {T, 16 * units, false, accumulate || k > 0, 0, tokens + 2 * k},
+                    MostTokens);
+      }
     }
     wgmma_commit();
   }

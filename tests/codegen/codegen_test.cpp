@@ -1,0 +1,89 @@
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "codegen/choice.hpp"
+#include "codegen/launch.hpp"
+#include "codegen/spec.hpp"
+
+namespace moejit::codegen {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr Spec qwen{.experts = 256, .top_k = 8, .hidden = 2048, .intermediate = 512};
+
+Spec random_spec(std::mt19937& random) {
+  const auto pick = [&](std::initializer_list<int> values) { return values.begin()[random() % values.size()]; };
+  Spec spec{.experts = pick({1, 8, 60, 257, 1025, 2048}),
+            .hidden = pick({16, 128, 2880, 7168, max_width}),
+            .intermediate = pick({128, 768, 14336}),
+            .weights = static_cast<WeightFormat>(random() % names<WeightFormat>.size())};
+  spec.top_k = std::min(spec.experts, pick({1, 2, 8, 22, 32}));
+  spec.activation = pick({0, 1}) == 0 ? Activation::swiglu : Activation::relu2;
+  spec.transposed = spec.weights == WeightFormat::native && pick({0, 1}) == 0;
+  spec.zero_points = packing_of(spec).is_integer() && pick({0, 1}) == 0;
+  spec.group_size = pick({0, 32, 128});
+  spec.batch_invariant = pick({0, 1, 2}) == 0;
+  spec.shared_intermediate = spec.intermediate * pick({0, 0, 1, 8});
+  if (pick({0, 1, 2, 3}) == 0) {
+    spec.layout = Layout::batched;
+    spec.top_k = 1;
+    spec.shared_intermediate = 0;
+  }
+  return spec;
+}
+
+TEST(Choice, EverySpecHasALegalDefaultOnEveryTargetAndItsConfigsSurviveAsText) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  for (int trial = 0; trial < 150; ++trial) {
+    const Spec spec = random_spec(random);
+    for (const Target target : {Target{80}, Target{86}, Target{90}, Target{90, true}, Target{100}, Target{120}}) {
+      for (const int tokens : token_ranges(max_plan_tokens)) {
+        const std::vector<Config> configs = candidate_configs(spec, target, tokens);
+        ASSERT_FALSE(configs.empty()) << "trial " << trial << " on " << target.arch() << " at " << tokens;
+        ASSERT_EQ(default_config(spec, target, tokens), configs.front());
+        ASSERT_EQ(parse_config(to_string(configs.back())), configs.back());
+      }
+    }
+  }
+}
+
+TEST(Choice, EachRegimeHasItsOwnFamily) {
+  EXPECT_EQ(default_config(qwen, {90}, 1).family, Family::few);
+  EXPECT_EQ(default_config(qwen, {80}, 256).family, Family::stream);
+  EXPECT_EQ(default_config(qwen, {90}, 16384).family, Family::wgmma);
+}
+
+TEST(Config, OtherTextIsNotAConfig) {
+  for (const char* text :
+       {"", "few", "fast:t1:16x128s2w8:16x128s3w8", "few:t1:16x128s2w8", "few:t01:16x128s2w8:16x128s3w8",
+        "few:t1:16x128s2w8:16x128s3w8:x", "few:t99999999999:16x128s2w8:16x128s3w8"}) {
+    EXPECT_EQ(parse_config(text), std::nullopt) << text;
+  }
+}
+
+TEST(Config, AnIllegalOneIsRefusedWithItsReason) {
+  const Config large = default_config(qwen, {90}, 16384);
+  EXPECT_THAT([&] { return generate(qwen, {80}, large, 16384); },
+              ThrowsMessage<Failure>(HasSubstr("sm_80 has no wgmma")));
+  const Config deep = parse_config("stream:t128:256x64s3w8:256x64s3w8").value_or(Config{});
+  EXPECT_THAT([&] { return generate(qwen, {86}, deep, 16384); }, ThrowsMessage<Failure>(HasSubstr("shared memory")));
+}
+
+TEST(Workspace, IsNoLargerThanTheSlotBuffersPlusIndices) {
+  for (const Spec& spec : {qwen, Spec{8, 2, 4096, 14336}, Spec{2048, 32, 8, 8}}) {
+    std::size_t before = 0;
+    for (const int tokens : {0, 1, 7, 300, 16384}) {
+      const std::size_t slots = std::size_t{1} * tokens * spec.top_k;
+      const std::size_t bytes = workspace_bytes(spec, tokens);
+      EXPECT_LE(bytes, slots * (2 * (spec.hidden + spec.intermediate) + 25) + (2 << 20));
+      EXPECT_GE(bytes, before);
+      before = bytes;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace moejit::codegen
