@@ -17,10 +17,7 @@ MOEJIT_DEVICE float situ(float x, float up) {
   return t * (1.0F + t) * (1.0F + t) * ptx::fast_reciprocal(0.02F + 0.02F * t * t) * ptx::fast_tanh(up * 0.04F);
 }
 
-// Unlike fminf and fmaxf these keep a NaN, so that a bad row does not pass for a good one.
-MOEJIT_DEVICE float at_most(float x, float limit) { return ptx::min_or_nan(x, limit); }
-MOEJIT_DEVICE float at_least(float x, float limit) { return -ptx::min_or_nan(-x, -limit); }
-MOEJIT_DEVICE float within(float x, float limit) { return at_least(at_most(x, limit), -limit); }
+MOEJIT_DEVICE float within(float x, float limit) { return larger_or_nan(smaller_or_nan(x, limit), -limit); }
 
 /// Without a gate, `up` is ignored.
 template <class Layer>
@@ -30,11 +27,12 @@ MOEJIT_DEVICE float activate(float x, float up) {
     case Activation::swiglu: return silu(x) * up;
     case Activation::geglu_tanh: return gelu_tanh(x) * up;
     case Activation::swiglu_oai:
-      return at_most(x, limit) * sigmoid(at_most(x, limit), Layer::activation_alpha) * (within(up, limit) + 1.0F);
-    case Activation::swiglu_clamp: return silu(at_most(x, limit)) * within(up, limit);
-    case Activation::swiglu_step: return at_most(silu(x), limit) * within(up, limit);
+      return smaller_or_nan(x, limit) * sigmoid(smaller_or_nan(x, limit), Layer::activation_alpha) *
+             (within(up, limit) + 1.0F);
+    case Activation::swiglu_clamp: return silu(smaller_or_nan(x, limit)) * within(up, limit);
+    case Activation::swiglu_step: return smaller_or_nan(silu(x), limit) * within(up, limit);
     case Activation::situ: return situ(x, up);
-    case Activation::relu2: return at_least(x, 0.0F) * x;
+    case Activation::relu2: return larger_or_nan(x, 0.0F) * x;
     case Activation::gelu: return 0.5F * x * (1.0F + erff(x * 0.7071067811865476F));
     case Activation::gelu_tanh: return gelu_tanh(x);
     case Activation::silu: break;

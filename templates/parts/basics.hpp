@@ -27,6 +27,10 @@ constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
+// Unlike fminf and fmaxf these keep a NaN, so that a bad row does not pass for a good one.
+MOEJIT_DEVICE float smaller_or_nan(float a, float b) { return ptx::min_or_nan(a, b); }
+MOEJIT_DEVICE float larger_or_nan(float a, float b) { return -ptx::min_or_nan(-a, -b); }
+
 MOEJIT_DEVICE int lane_index() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) % 32); }
 MOEJIT_DEVICE int warp_index() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) / 32); }
 

@@ -58,8 +58,13 @@ class PackedUnit {
  public:
   static constexpr Packing packing = packing_of<Layer>;
 
+  /// bf16 must round an integer times its scale. Where a token meets too few columns for those errors to average out,
+  /// the unit is multiplied a second time, as what the rounding lost.
+  static constexpr int terms =
+      packing.is_integer() && Layer::dtype == Type::bf16 && Layer::top_k * Layer::intermediate < 512 ? 2 : 1;
+
   /// This lane's fragments for the unit's four steps of 16. Registers 0 and 2 are row lane / 4, and 1 and 3 that + 8.
-  MOEJIT_DEVICE void decode(u32 (&a)[4][4]) const {
+  MOEJIT_DEVICE void decode(u32 (&a)[4][4], int term) const {
     Chunk codes[packing.code_bits() / 4];
     MOEJIT_UNROLL
     for (int i = 0; i < packing.code_bits() / 4; ++i) codes[i] = chunks_[32 * i + lane_index()];
@@ -73,8 +78,8 @@ class PackedUnit {
         const u32 zero = negated_zero(static_cast<u8>(zeros >> 8 * (2 * group + row)));
         MOEJIT_UNROLL
         for (int step = 4 / groups * group; step < 4 / groups * (group + 1); ++step) {
-          a[step][row] = scale.times(value_of(codes, step, row, zero));
-          a[step][row + 2] = scale.times(value_of(codes, step, row + 2, zero));
+          a[step][row] = scale.times(value_of(codes, step, row, zero), term);
+          a[step][row + 2] = scale.times(value_of(codes, step, row + 2, zero), term);
         }
       }
     }
@@ -91,8 +96,10 @@ class PackedUnit {
     u32 high;
     u32 low = 0;
 
-    [[nodiscard]] MOEJIT_DEVICE u32 times(u32 value) const {
-      return ptx::fma_pairs<Layer::dtype>(value, high, split ? P::multiply(value, low) : P::signs);
+    [[nodiscard]] MOEJIT_DEVICE u32 times(u32 value, int term) const {
+      const u32 small = split ? P::multiply(value, low) : P::signs;
+      const u32 rounded = ptx::fma_pairs<Layer::dtype>(value, high, small);
+      return term == 0 ? rounded : P::add(ptx::fma_pairs<Layer::dtype>(value, high, rounded ^ P::signs), small);
     }
   };
 

@@ -14,7 +14,7 @@ struct Quantized {
   float scale;
 };
 
-/// The whole warp calls it. A lane past the end of the row passes zeros.
+/// The whole warp calls it. A lane past the end of the row passes zeros. int8 has no NaN, so the scale carries it.
 template <class G>
 MOEJIT_DEVICE Quantized quantize(const Args& args, const Chunk& chunk) {
   using Layer = typename G::Layer;
@@ -23,11 +23,11 @@ MOEJIT_DEVICE Quantized quantize(const Args& args, const Chunk& chunk) {
   MOEJIT_UNROLL
   for (int i = 0; i < 8; ++i) {
     values[i] = element_of<Layer::dtype>(chunk, i);
-    largest = fmaxf(largest, fabsf(values[i]));
+    largest = larger_or_nan(largest, fabsf(values[i]));
   }
   MOEJIT_UNROLL
   for (int distance = 8; !Layer::static_scales && distance > 0; distance /= 2) {
-    largest = fmaxf(largest, ptx::shuffle(largest, lane_index() ^ distance));
+    largest = larger_or_nan(largest, ptx::shuffle(largest, lane_index() ^ distance));
   }
   Quantized result{{}, Layer::static_scales ? G::static_scale(args) : largest / largest_byte<Layer>};
   const float inverse = result.scale > 1e-37F ? 1.0F / result.scale : 0.0F;

@@ -23,11 +23,14 @@ class WarpMma {
     const auto add_to = [&](float(&target)[RowBlocks][Sums], u32 first_k) {
       MOEJIT_UNROLL
       for (u32 k = first_k; k < first_k + Weights::scale_depth; k += Weights::span) {
-        u32 a[RowBlocks][Weights::span / 16][4];
         MOEJIT_UNROLL
-        for (u32 m = 0; m < RowBlocks; ++m) weights.template load<S>(a[m], first_row + 16 * m, k);
-        if (k == smaller(Weights::span, Weights::depth - Weights::span)) meanwhile();
-        multiply_span(target, a, tokens, first_token, token_count, k);
+        for (int term = 0; term < Weights::terms; ++term) {
+          u32 a[RowBlocks][Weights::span / 16][4];
+          MOEJIT_UNROLL
+          for (u32 m = 0; m < RowBlocks; ++m) weights.template load<S>(a[m], first_row + 16 * m, k, term);
+          if (term == 0 && k == smaller(Weights::span, Weights::depth - Weights::span)) meanwhile();
+          multiply_span(target, a, tokens, first_token, token_count, k);
+        }
       }
     };
     if constexpr (!Weights::scaled) {

@@ -40,6 +40,7 @@ class PlainTile : public TileRows<G, Rows, Depth, Run> {
 
  public:
   static constexpr int span = 32;  ///< The K that `load` reads
+  static constexpr int terms = 1;
 
   /// Issued by `Threads` threads, a power of two. Past the edges of the weights it copies zeros.
   template <int Threads, class S>
@@ -81,7 +82,7 @@ class PlainTile : public TileRows<G, Rows, Depth, Run> {
   }
 
   template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[2][4], u32 first_row, u32 first_k) {
+  MOEJIT_DEVICE void load(u32 (&a)[2][4], u32 first_row, u32 first_k, int /*term*/) {
     const auto lane = static_cast<u32>(lane_index());
     MOEJIT_UNROLL
     for (u32 step = 0; step < 2; ++step) {
@@ -125,6 +126,7 @@ class PackedTile : public TileRows<G, Rows, Depth, Packing::rows> {
 
  public:
   static constexpr int span = Packing::depth;
+  static constexpr int terms = PackedUnit<typename G::Layer>::terms;
 
   /// The units of 16 rows are one run of memory, which one warp copies.
   template <int Threads, class S>
@@ -152,8 +154,8 @@ class PackedTile : public TileRows<G, Rows, Depth, Packing::rows> {
   }
 
   template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k) {
-    units_[first_row / 16][first_k / span].decode(a);
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
+    units_[first_row / 16][first_k / span].decode(a, term);
   }
 
  private:

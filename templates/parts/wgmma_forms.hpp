@@ -151,13 +151,16 @@ struct PackedForm {
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       const Stage& stage = ring.wait_until_full();
       if (pass.gathered) ptx::fence_async_proxy();
-      u32 fragments[2][4][4];
-      stage.weights.units[pass.warp][0].decode(fragments[0]);
-      stage.weights.units[pass.warp][1].decode(fragments[1]);
-      ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
-          sums[0], sums[1], fragments, descriptor(&ring.stages[0].tokens) + ring.descriptor_offset(), step > 0,
-          pass.units);
-      ptx::wgmma_wait<0>();
+      MOEJIT_NO_UNROLL
+      for (int term = 0; term < PackedUnit<Layer>::terms; ++term) {
+        u32 fragments[2][4][4];
+        stage.weights.units[pass.warp][0].decode(fragments[0], term);
+        stage.weights.units[pass.warp][1].decode(fragments[1], term);
+        ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
+            sums[0], sums[1], fragments, descriptor(&ring.stages[0].tokens) + ring.descriptor_offset(), step + term > 0,
+            pass.units);
+        ptx::wgmma_wait<0>();
+      }
       ring.release(ring.position.index);
     }
   }

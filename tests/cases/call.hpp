@@ -20,8 +20,8 @@ struct Form {
 
   // The rest is for quantised weights.
 
-  /// Otherwise FP8's input lies on e4m3's grid, and int4's and int8's weights on bf16's: in a narrow layer, the
-  /// rounding that those formats cannot avoid adds up by chance in some row
+  /// Otherwise FP8's input lies on e4m3's grid: in a narrow layer, the rounding that the format cannot avoid adds up by
+  /// chance in some row
   bool rough = false;
   bool tiny_weights = false;  ///< Gate and up are small and the input large, and codes and scales may be subnormal
   int rank = 0;               ///< The weights are this part of those that one rank gets from the same seed

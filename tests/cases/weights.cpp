@@ -205,10 +205,7 @@ void randomize_quantized_weights(Call& call, const Form& form) {
         return {e4m3_scale * spread(bits),
                 usual / e4m3_scale * std::sqrt(spread(bits_at(first_of_matrix(at), form.seed + 2))), 0};
       }
-      double scale = usual * spread(bits);
-      if (codegen::packing_of(spec).is_integer() && spec.dtype == DType::bf16 && !form.rough) {
-        scale = with_significant_bits(scale, spec.weights == WeightFormat::int4 ? 4 : 1);
-      }
+      const double scale = usual * spread(bits);
       return {scale, scale, static_cast<u8>(bits >> 32 & (spec.weights == WeightFormat::int4 ? 15 : 255))};
     };
     const auto run_at = [&](const Position& at) {
