@@ -4,32 +4,43 @@
 #include <bit>
 #include <cmath>
 
-#include "codegen/shape.hpp"
 #include "codegen/spec.hpp"
 
 namespace moejit::codegen {
 namespace {
 
-/// Collects configs in order of preference, and drops the illegal and the repeated.
+/// Collects configs in order of preference, and drops the illegal and the repeated. The orders come from timings on an
+/// H100.
 class Chooser {
  public:
   Chooser(const Spec& spec, const Target& target, int tokens, std::size_t wanted)
       : spec_(spec), target_(target), tokens_(tokens), wanted_(wanted) {
-    if (tokens <= 8) offer_few();
+    if (tokens <= tokens_best_left_unsorted()) offer_few();
     // Decoding 4-bit floats at the speed of memory takes more warps than the wgmma kernel has.
     if (is_packed(spec) && !packing_of(spec).is_integer() && mean_rows() <= 4) offer_stream();
     offer_wgmma();
     offer_stream();
+    offer_few();
   }
 
-  std::vector<Config> take() { return std::move(configs_); }
+  /// Each family's best comes early, so that a search that runs out of time has still compared them.
+  std::vector<Config> take() {
+    std::vector<Config> leaders;
+    std::vector<Config> others;
+    for (const Config& config : configs_) {
+      (std::ranges::count(leaders, config.family, &Config::family) == 0 ? leaders : others).push_back(config);
+    }
+    leaders.insert(leaders.end(), others.begin(), others.end());
+    return leaders;
+  }
 
  private:
-  void offer(const Config& config) {
-    if (configs_.size() < wanted_ && std::ranges::find(configs_, config) == configs_.end() &&
-        !why_illegal(spec_, target_, config, tokens_)) {
-      configs_.push_back(config);
-    }
+  /// Returns whether the config is legal.
+  bool offer(const Config& config) {
+    if (configs_.size() == wanted_ || std::ranges::count(configs_, config) > 0) return true;
+    if (why_illegal(spec_, target_, config, tokens_)) return false;
+    configs_.push_back(config);
+    return true;
   }
 
   [[nodiscard]] double mean_rows() const {
@@ -39,6 +50,13 @@ class Chooser {
 
   /// What few experts exceed under even routing. A second tile would read an expert's weights again.
   [[nodiscard]] double busy_rows() const { return std::min<double>(tokens_, mean_rows() + 3 * std::sqrt(mean_rows())); }
+
+  /// The few-token kernels save about 5 us, and then stream more slowly where they decode, read narrow strips, or have
+  /// too few down blocks to fill the GPU.
+  [[nodiscard]] int tokens_best_left_unsorted() const {
+    if (spec_.transposed || spec_.hidden < 1536) return 1;
+    return spec_.weights == WeightFormat::native ? 8 : 4;
+  }
 
   void offer_few() {
     const int tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens_)));
@@ -50,55 +68,56 @@ class Chooser {
       downs = {{32, 64, 3, 8}, {64, 32, 3, 8}, {32, 64, 2, 8}};
     } else if (is_bytewise(spec_)) {
       ups = {{16, 256, 2, 8}, {16, 256, 1, 8}, {32, 256, 2, 4}};
-      downs = {
-          {16, 256, tokens == 1 ? 1 : 3, tokens == 1 ? 16 : 8}, {16, 256, 2, 16}, {32, 128, 2, 8}, {32, 256, 1, 8}};
+      downs = {{16, 256, 3, 8}, {16, 256, 1, 16}, {32, 128, 2, 8}, {32, 256, 1, 8}};
+      if (tokens == 1) std::swap(downs[0], downs[1]);
     } else if (is_packed(spec_)) {
       ups = {{32, 256, 2, 4}, {32, 128, 2, 8}, {32, 256, 2, 8}};
       downs = {{16, 256, 2, 16}, {16, 256, 3, 8}, {32, 128, 3, 16}, {16, 128, 2, 8}};
+      if (tokens == 1) std::swap(ups[0], ups[1]);
     } else if (uses_selection_bias(spec_)) {
       // Such a router is slow enough to matter, and smaller blocks all start, and so route, at once.
       std::swap(ups[0], ups[2]);
     }
     // Down blocks that cannot be resident from the start cannot fetch their weights early.
-    if (spec_.hidden > 4608) downs.insert(downs.begin(), {32, is_bytewise(spec_) || is_packed(spec_) ? 128 : 64, 2, 8});
+    if (spec_.hidden > 4608) downs.insert(downs.begin(), {32, spec_.weights == WeightFormat::native ? 64 : 128, 2, 8});
     for (const Tile& up : ups) {
       for (const Tile& down : downs) offer({Family::few, tokens, up, down});
     }
   }
 
+  bool offer_wgmma_tile(int tokens, int rows, int stages, bool copies = false) {
+    const Tile tile{rows, is_bytewise(spec_) ? 128 : 64, stages, rows / 32};
+    return offer({Family::wgmma, tokens, tile, tile, copies});
+  }
+
+  /// A packed stage holds few bytes, so it takes all the stages that fit to keep memory busy.
+  void offer_deepest_wgmma_tile(int tokens, bool copies = false) {
+    for (int stages = 16; stages > 1; --stages) {
+      if (offer_wgmma_tile(tokens, 256, stages, copies)) return;
+    }
+  }
+
+  /// While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
   void offer_wgmma() {
-    const auto offer_tile = [&](int tokens, int rows, int stages, bool copies = false) {
-      const Tile tile{rows, is_bytewise(spec_) ? 128 : 64, stages, rows / 32};
-      offer({Family::wgmma, tokens, tile, tile, copies});
-    };
+    if (!target_.has_wgmma()) return;
     // A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
     const bool copy_pays = spec_.intermediate >= 2048 && mean_rows() > 256;
-    // While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
     if (is_bytewise(spec_)) {
-      if (mean_rows() <= 8) offer_tile(16, 256, 6);
-      if (busy_rows() <= 32) offer_tile(32, 256, 5);
-      offer_tile(128, 256, 4);
-      offer_tile(128, 256, 4, true);
+      if (mean_rows() <= 8) offer_wgmma_tile(16, 256, 6);
+      if (busy_rows() <= 32) offer_wgmma_tile(32, 256, 5);
+      for (const bool copies : {false, true}) offer_wgmma_tile(128, 256, 4, copies);
     } else if (is_packed(spec_)) {
-      const auto offer_deepest = [&](int tokens, bool copies = false) {
-        const std::size_t before = configs_.size();
-        for (int stages = 16; stages > 1 && configs_.size() == before; --stages)
-          offer_tile(tokens, 256, stages, copies);
-      };
-      for (const int tokens : {16, 32, 48, 64, 96}) {
-        if (busy_rows() <= tokens + 1 && tokens <= std::max(32.0, 2 * busy_rows())) offer_deepest(tokens);
+      for (const int tokens : {16, 32, 48, 96}) {
+        if (busy_rows() <= tokens + 1 && tokens <= std::max(32.0, 2 * busy_rows())) offer_deepest_wgmma_tile(tokens);
       }
-      if (copy_pays) offer_deepest(160, true);
-      offer_deepest(144);
-      if (!copy_pays) offer_deepest(160, true);
+      if (copy_pays) offer_deepest_wgmma_tile(160, true);
+      offer_deepest_wgmma_tile(144);
+      offer_deepest_wgmma_tile(160, true);
     } else {
-      if (busy_rows() <= 32) offer_tile(32, 128, 6);
-      if (busy_rows() <= 96) offer_tile(96, 128, 7);
-      offer_tile(176, 256, 4, copy_pays);
-      offer_tile(176, 256, 4, false);
-      offer_tile(176, 256, 4, true);
-      if (mean_rows() <= 256) offer_tile(176, 128, 5);
-      if (mean_rows() <= 96) offer_tile(96, 256, 4);
+      if (busy_rows() <= 32) offer_wgmma_tile(32, 128, 6);
+      if (busy_rows() <= 96) offer_wgmma_tile(96, 128, 7);
+      for (const bool copies : {copy_pays, false, true}) offer_wgmma_tile(176, 256, 4, copies);
+      if (mean_rows() <= 256) offer_wgmma_tile(176, 128, 5);
     }
   }
 
@@ -117,12 +136,12 @@ class Chooser {
     if (spec_.weights != WeightFormat::native) {
       // With few blocks, each must keep more bytes in flight.
       if (local_experts(spec_) <= 16) offer_tile(tokens, {128, 256, 3, 4});
+      for (const Tile& tile : {Tile{128, 128, 3, 4}, Tile{128, 256, 3, 4}, Tile{64, 128, 4, 2}})
+        offer_tile(tokens, tile);
+    } else if (tokens < 64) {
+      if (mean_rows() < 12) offer_tile(tokens, {64, 128, 3, 2});
       offer_tile(tokens, {128, 128, 3, 4});
-      offer_tile(tokens, {128, 256, 3, 4});
-      offer_tile(tokens, {64, 128, 4, 2});
     }
-    if (tokens < 64 && mean_rows() < 12) offer_tile(tokens, {64, 128, 3, 2});
-    if (tokens < 64) offer_tile(tokens, {128, 128, 3, 4});
     offer_tile(tokens, {128, 64, 4, 4});
   }
 

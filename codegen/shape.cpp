@@ -81,11 +81,6 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
   Shape shape = gemm_shape(tile, config.tokens, 128 + 32 * tile.warps, fixed_bytes + jobs * job_bytes);
   // The swizzle aligns the stages, and so the whole struct, to 1 KB.
   if (spec.weights != WeightFormat::native) shape.shared_bytes = aligned(shape.shared_bytes, 1024);
-  // A lone warpgroup leaves the tensor cores idle while it decodes, so a second block fills the gaps.
-  if (is_packed(spec) && tile.warps == 4) {
-    shape.resident_blocks = resident_blocks(target, shape.threads, shape.shared_bytes, config.tokens + 64);
-    shape.resident_blocks = std::min(shape.resident_blocks, 2);
-  }
   shape.constants.insert(shape.constants.end(), {{"jobs", jobs}, {"copies_input", copies_input(spec, config)}});
   return shape;
 }

@@ -96,7 +96,6 @@ moejit_{function}(const __grid_constant__ Params params{maps_parameter}) {{
               fmt::arg("maps_argument", maps ? ", maps" : "")),
           .threads = shape.threads,
           .shared_bytes = shape.shared_bytes,
-          .resident_blocks = shape.resident_blocks,
           .takes_tensor_maps = maps};
 }
 

@@ -29,7 +29,6 @@ struct KernelSource {
   std::string text;  ///< Includes template headers by name
   int threads = 0;
   int shared_bytes = 0;
-  int resident_blocks = 1;         ///< How many fit on an SM
   bool takes_tensor_maps = false;  ///< (Params, TensorMaps) instead of (Params)
 };
 
