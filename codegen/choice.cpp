@@ -101,7 +101,7 @@ class Chooser {
   void offer_wgmma() {
     if (!target_.has_wgmma()) return;
     // A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
-    const bool copy_pays = spec_.intermediate >= 2048 && mean_rows() > 256;
+    const bool copy_pays = spec_.intermediate >= 4096 && mean_rows() > 256;
     if (is_bytewise(spec_)) {
       if (mean_rows() <= 8) offer_wgmma_tile(16, 256, 6);
       if (busy_rows() <= 32) offer_wgmma_tile(32, 256, 5);

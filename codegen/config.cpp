@@ -60,6 +60,7 @@ Reason why_not_stream(const Spec& spec, const Config& config) {
 Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& config) {
   const Tile& tile = config.up;
   if (!target.has_wgmma()) return fmt::format("{} has no wgmma", target.arch());
+  if (spec.weight_only) return "weight_only is set, and wgmma would quantise the activations";
   if (config.down != tile) return "one kernel runs both GEMMs, so their tiles must be equal";
   // Registers bound it: beside the sums, 8-bit weights need a block's product and packed ones their fragments.
   const int most_tokens = is_bytewise(spec) ? 128 : !is_packed(spec) ? 176 : copies_input(spec, config) ? 160 : 144;
@@ -101,7 +102,7 @@ std::optional<Config> parse_config(std::string_view text) {
 
 Reason why_illegal(const Spec& spec, const Target& target, const Config& config, int tokens) {
   // Within one of these families every tile adds up K in the same order, so all its configs give the same bits.
-  const Family invariant_family = target.has_wgmma() ? Family::wgmma : Family::stream;
+  const Family invariant_family = target.has_wgmma() && !spec.weight_only ? Family::wgmma : Family::stream;
   if (spec.batch_invariant && config.family != invariant_family) {
     return fmt::format("batch_invariant allows only the {} kernels", name_of(invariant_family));
   }

@@ -33,7 +33,7 @@ struct Config {
   int tokens = 0;  ///< The most tokens that a block multiplies at once
   Tile up;
   Tile down;                  ///< wgmma: the same as `up`
-  bool copies_input = false;  ///< wgmma: the sort copies the input into expert order, which spares the GEMM a gather
+  bool copies_input = false;  ///< wgmma: the input is copied into expert order, which spares the GEMM a gather
 
   friend bool operator==(const Config&, const Config&) = default;
 };

@@ -94,6 +94,7 @@ Schedule schedule(const Program& program, const device::Args& args, void* worksp
   Schedule result;
   if (args.tokens == 0) return result;
   result.params.args = args;
+  result.params.tile_rows = program.config.tokens;
   divide_workspace(program.spec, args.tokens, reinterpret_cast<std::uintptr_t>(workspace), result.params.scratch);
   if (program.config.family == Family::wgmma) result.maps = tensor_maps(program, result.params);
   for (const KernelSource& kernel : program.kernels) {

@@ -100,6 +100,7 @@ constexpr void for_each_field(AnySpec& spec, Visit visit) {
   visit("static_scales", spec.static_scales);
   visit("quantized_input", spec.quantized_input);
   visit("smoothing", spec.smoothing);
+  visit("weight_only", spec.weight_only);
 }
 
 }  // namespace moejit::codegen

@@ -52,7 +52,7 @@ Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& c
   Shape shape = gemm_shape(tile, config.tokens, 32 * tile.warps,
                            tile.warps * warp_bytes + experts * (config.tokens * sorted_row_bytes + 4) + 8 * slots + 4);
   // A block of the other kernel has to fit beside these.
-  const int registers = std::max(router_registers(spec), 64 + tile.rows);
+  const int registers = std::max(router_registers(spec), 64 + tile.rows + (!up && spec.down_bias ? spec.top_k : 0));
   shape.resident_blocks = std::max(resident_blocks(target, shape.threads, shape.shared_bytes, registers),
                                    std::min(2, 65536 / (shape.threads * registers)));
   return shape;
@@ -85,15 +85,13 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
   return shape;
 }
 
-Shape sort_shape(Step step, const Spec& spec, const Config& config) {
+Shape sort_shape(const Spec& spec) {
   const int registers = router_registers(spec);
-  Shape shape{.threads = registers <= 64    ? 1024
-                         : registers <= 128 ? 512
-                                            : 256,
-              .shared_bytes = 16 * (local_experts(spec) + shared_slices(spec)),
-              .constants = {}};
-  if (step != Step::route) shape.constants = {{"tile_rows", config.tokens}};
-  return shape;
+  return {.threads = registers <= 64    ? 1024
+                     : registers <= 128 ? 512
+                                        : 256,
+          .shared_bytes = 16 * (local_experts(spec) + shared_slices(spec)),
+          .constants = {}};
 }
 
 }  // namespace
@@ -133,7 +131,7 @@ Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& 
                             {"sorts", copies_input(spec, config)},
                             {"quantizes", quantizes_activations(spec, config)}}};
     case Step::sum: return {.threads = 128, .resident_blocks = 6, .constants = {}};
-    default: return sort_shape(step, spec, config);
+    default: return sort_shape(spec);
   }
 }
 

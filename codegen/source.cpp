@@ -52,7 +52,8 @@ std::string layer_struct(Spec spec) {
   spec.local_experts = local_experts(spec);
   std::string text = "struct Layer {\n";
   for_each_field(spec, [&](std::string_view name, auto value) {
-    if (name != "batch_invariant") add_constant(text, name, value);  // It only narrows the choice of kernels
+    // These two only narrow the choice of kernels.
+    if (name != "batch_invariant" && name != "weight_only") add_constant(text, name, value);
   });
   add_constant(text, "gated", is_gated(spec));
   add_constant(text, "selection_bias", uses_selection_bias(spec));

@@ -60,6 +60,21 @@ void check_router(const Spec& spec) {
           "hash_routing is set, but sparsemixer's weights depend on its own choice; use another router");
 }
 
+/// A value that the activation would ignore is more likely a missing clamp than a leftover.
+void check_activation(const Spec& spec) {
+  const std::string_view activation = name_of(spec.activation);
+  const bool clamps = spec.activation == Activation::swiglu_oai || spec.activation == Activation::swiglu_clamp ||
+                      spec.activation == Activation::swiglu_step;
+  require(spec.activation_limit > 0, "activation_limit is {}; it must be positive", spec.activation_limit);
+  require(clamps || spec.activation_limit == Spec{}.activation_limit,
+          "activation_limit is {}, but activation {} does not clamp; use swiglu_clamp, swiglu_step or swiglu_oai",
+          spec.activation_limit, activation);
+  require(spec.activation == Activation::swiglu_oai || spec.activation_alpha == Spec{}.activation_alpha,
+          "activation_alpha is {}, but activation {} has none; use swiglu_oai", spec.activation_alpha, activation);
+  require(!spec.interleaved || is_gated(spec), "interleaved is set, but activation {} has no gate to interleave",
+          activation);
+}
+
 void check_sharding(const Spec& spec) {
   require_range("local_experts", spec.local_experts, 0, spec.experts);
   require_range("first_expert", spec.first_expert, 0, spec.experts - 1);
@@ -86,6 +101,8 @@ void check_format(const Spec& spec) {
   only_with("act_order", spec.act_order, integer, "int4 and int8");
   only_with("static_scales", spec.static_scales, is_bytewise(spec), "FP8 and int8_w8a8");
   only_with("quantized_input", spec.quantized_input, is_bytewise(spec), "FP8 and int8_w8a8");
+  only_with("weight_only", spec.weight_only, is_bytewise(spec), "FP8 and int8_w8a8");
+  only_with("group_size", spec.group_size != Spec{}.group_size, integer, "int4 and int8");
   only_with("smoothing", spec.smoothing, spec.weights == WeightFormat::int8_w8a8, "int8_w8a8");
   require(spec.group_size == 0 || spec.group_size == 32 || spec.group_size == 64 || spec.group_size == 128,
           "group_size is {}; use 32, 64, 128, or 0 for whole rows", spec.group_size);
@@ -129,9 +146,7 @@ void check_spec(const Spec& spec) {
           max_shared_slices, max_shared_slices * spec.intermediate);
   require(!spec.shared_gate || spec.shared_intermediate > 0,
           "shared_gate is set, but shared_intermediate is 0; give the shared expert's width");
-  require(spec.activation_limit > 0, "activation_limit is {}; it must be positive", spec.activation_limit);
-  require(!spec.interleaved || is_gated(spec), "interleaved is set, but activation {} has no gate to interleave",
-          name_of(spec.activation));
+  check_activation(spec);
   check_router(spec);
   check_sharding(spec);
   check_format(spec);

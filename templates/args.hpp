@@ -12,7 +12,8 @@ using u64 = unsigned long long;
 /// Has the values of moejit::DType.
 enum class Type : int { bf16, fp16, fp32, int32, int64, e4m3, int8, uint8 };
 
-/// Rows of the layer's dtype, each 16-byte aligned. The stride is in elements, and below 2^31.
+/// Rows of the layer's dtype, each 16-byte aligned. The stride is in elements, and small enough that its bytes fit 32
+/// bits.
 struct Rows {
   u16* data;
   i64 stride;
@@ -118,6 +119,7 @@ struct Scratch {
 struct Params {
   Args args;
   Scratch scratch;
+  int tile_rows;  // The most rows in a RowTile. As an argument, it lets every config share one sorting kernel
 };
 
 struct alignas(128) TensorMap {

@@ -97,6 +97,7 @@ struct Spec {
   bool static_scales = false;       ///< FP8 and int8_w8a8: one given scale for each GEMM's activations
   bool quantized_input = false;     ///< FP8 and int8_w8a8: the input arrives in 8 bits, with its scales
   bool smoothing = false;           ///< int8_w8a8: a scale for each expert and column multiplies the activations
+  bool weight_only = false;  ///< FP8 and int8_w8a8: activations keep 16 bits, which is slower with many rows an expert
 
   friend bool operator==(const Spec&, const Spec&) = default;
 };

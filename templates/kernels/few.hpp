@@ -92,18 +92,19 @@ class FewGemm {
       shared_.uses[index][token] = token < args_.tokens ? use_of(shared_.experts[index], token) : SortedRow{-1, 0.0F};
     }
     ptx::sync_block();
+    const Output mine = my_output();
+    const Addends addends = mine.exists ? load_addends(mine) : Addends{};
 
     ptx::wait_for_previous_kernel();
     MOEJIT_UNROLL
     for (int stage = 0; stage < stages; ++stage) copy_tokens(warp_index() + stage * warps, stage);
-    const Output mine = my_output();
-    float results[2] = {};
-    if (mine.exists) add_biases_and_residual(results, mine);
     multiply();
 
     if (!mine.exists) return;
+    float results[2];
     MOEJIT_UNROLL
-    for (int i = 0; i < 2; ++i) results[i] += total(mine.token, mine.column % tile_columns + i);
+    for (int i = 0; i < 2; ++i)
+      results[i] = sum_of(addends, mine.token, i) + total(mine.token, mine.column % tile_columns + i);
     store_pair(args_.output.data + mine.token * args_.output.stride + mine.column, results);
   }
 
@@ -285,21 +286,37 @@ class FewGemm {
     return sum;
   }
 
-  MOEJIT_DEVICE void add_biases_and_residual(float (&results)[2], const Output& mine) const {
+  /// Pairs of columns. They are loaded before the wait and first used at the end, so nothing waits for them.
+  struct Addends {
+    u32 residual;
+    u32 biases[Layer::top_k];
+  };
+
+  [[nodiscard]] MOEJIT_DEVICE Addends load_addends(const Output& mine) const {
+    const auto pair_at = [](const u16* address) { return *reinterpret_cast<const u32*>(address); };
+    const Rows& residual = args_.residual;
+    Addends addends{};
+    if (residual.data != nullptr)
+      addends.residual = pair_at(residual.data + mine.token * residual.stride + mine.column);
     MOEJIT_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      if (args_.residual.data != nullptr) {
-        results[i] =
-            ptx::widen<Layer::dtype>(args_.residual.data[mine.token * args_.residual.stride + mine.column + i]);
-      }
-      MOEJIT_UNROLL
-      for (int choice = 0; G::biased && choice < Layer::top_k; ++choice) {
-        const int slot = mine.token * Layer::slots_per_token + choice;
-        const int expert = shared_.slot_experts[slot];
-        const float bias = G::bias(args_, larger(expert, 0), 0, mine.column + i);
-        results[i] += expert >= 0 ? G::factor(expert, shared_.slot_weights[slot]) * bias : 0.0F;
-      }
+    for (int choice = 0; G::biased && choice < Layer::top_k; ++choice) {
+      const int expert = shared_.slot_experts[mine.token * Layer::slots_per_token + choice];
+      addends.biases[choice] = pair_at(G::bias_address(args_, larger(expert, 0), 0, mine.column));
     }
+    return addends;
+  }
+
+  [[nodiscard]] MOEJIT_DEVICE float sum_of(const Addends& addends, int token, int which) const {
+    float sum = element_of<Layer::dtype>(addends.residual, which);
+    MOEJIT_UNROLL
+    for (int choice = 0; G::biased && choice < Layer::top_k; ++choice) {
+      const int slot = token * Layer::slots_per_token + choice;
+      const int expert = shared_.slot_experts[slot];
+      const float weighted =
+          G::factor(expert, shared_.slot_weights[slot]) * element_of<Layer::dtype>(addends.biases[choice], which);
+      sum += expert >= 0 ? weighted : 0.0F;
+    }
+    return sum;
   }
 
   static MOEJIT_DEVICE void store_pair(u16* destination, const float (&pair)[2]) {

@@ -151,7 +151,7 @@ class Sorter {
       if (Layer::layout == Layout::sorted) {
         shared_.counts[expert] = smaller(shared_.counts[expert], slots - shared_.first_row[expert]);
       }
-      return ceil_div(shared_.counts[expert], Shape::tile_rows);
+      return ceil_div(shared_.counts[expert], params_.tile_rows);
     });
     if (ptx::block_index() == 0 && lane_index() == 0) *params_.scratch.queue = {tiles, 0};
   }
@@ -160,7 +160,7 @@ class Sorter {
   /// weights.
   MOEJIT_DEVICE void write_tiles(int expert) {
     const int count = shared_.counts[expert];
-    const int tiles = ceil_div(count, Shape::tile_rows);
+    const int tiles = ceil_div(count, params_.tile_rows);
     const int units = ceil_div(count, 16);
     MOEJIT_NO_UNROLL
     for (int tile = ptx::block_index(); tile < tiles; tile += ptx::block_count()) {

@@ -29,8 +29,8 @@ MOEJIT_DEVICE Quantized quantize(const Args& args, const Chunk& chunk) {
   for (int distance = 8; !Layer::static_scales && distance > 0; distance /= 2) {
     largest = larger_or_nan(largest, ptx::shuffle(largest, lane_index() ^ distance));
   }
-  Quantized result{{}, Layer::static_scales ? G::static_scale(args) : largest / largest_byte<Layer>};
-  const float inverse = result.scale > 1e-37F ? 1.0F / result.scale : 0.0F;
+  Quantized result{{}, Layer::static_scales ? G::static_scale(args) : largest * (1.0F / largest_byte<Layer>)};
+  const float inverse = result.scale > 1e-37F ? ptx::fast_reciprocal(result.scale) : 0.0F;
   // The conversion saturates, but int8's own range is one wider on the negative side.
   const auto scaled = [&](int i) {
     return is_fp8(Layer::weights) ? values[i] * inverse : fmaxf(values[i] * inverse, -127.0F);

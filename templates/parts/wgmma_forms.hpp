@@ -105,6 +105,8 @@ struct WideForm {
     const Stage& first = ring.stages[0];
     const u64 weights[2] = {first.weights.block_descriptor(pass, Transposed, 0),
                             first.weights.block_descriptor(pass, Transposed, 1)};
+    // Beside transposed experts this is the shared one, whose tiles are nearly all full: one width spares compile time.
+    const int units = Layer::transposed && !Transposed ? Shape::tokens / 16 : pass.units;
     int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
@@ -113,7 +115,7 @@ struct WideForm {
       if (pass.gathered) ptx::fence_async_proxy();
       ptx::SharedWgmma<Layer::dtype, Shape::tokens>::template start<Transposed>(
           sums[0], sums[1], weights[0] + offset, weights[1] + offset, descriptor(&first.tokens) + offset, step > 0,
-          pass.units);
+          units);
       ptx::wgmma_wait<1>();
       if (step > 0) ring.release(previous);
       previous = ring.position.index;

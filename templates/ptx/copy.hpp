@@ -25,35 +25,34 @@ MOEJIT_DEVICE u32 opaque_shared_address(void* shared) {
   return address;
 }
 
+#define MOEJIT_WITH_WIDENING(before, after, ...)                    \
+  if constexpr (Widen) {                                            \
+    asm volatile(before ".L2::256B" after::__VA_ARGS__ : "memory"); \
+  } else {                                                          \
+    asm volatile(before after::__VA_ARGS__ : "memory");             \
+  }
+
 /// Copies to `offset` bytes past `shared`. Where `inside` is false it writes zeros and does not read `global`.
 /// With `Widen`, L2 fetches 256 bytes at a time, which DRAM delivers 5% faster than scattered lines.
 template <bool Widen>
 MOEJIT_DEVICE void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 policy) {
-#define MOEJIT_COPY(suffix)                                                              \
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint" suffix                         \
-               " [%0], [%1], 16, %2, %3;" ::"r"(opaque_shared_address(shared) + offset), \
-               "l"(global), "r"(inside ? 16 : 0), "l"(policy)                            \
-               : "memory")
-  if constexpr (Widen) {
-    MOEJIT_COPY(".L2::256B");
-  } else {
-    MOEJIT_COPY("");
-  }
-#undef MOEJIT_COPY
+  MOEJIT_WITH_WIDENING("cp.async.cg.shared.global.L2::cache_hint", " [%0], [%1], 16, %2, %3;",
+                       "r"(opaque_shared_address(shared) + offset), "l"(global), "r"(inside ? 16 : 0), "l"(policy));
 }
 
 /// The same from `row * stride_bytes` past `global`. For a negative row it does nothing.
+template <bool Widen>
 MOEJIT_DEVICE void copy_row_async(void* shared, u32 offset, const void* global, int row, u32 stride_bytes,
                                   bool inside) {
-  asm volatile(
+  MOEJIT_WITH_WIDENING(
       "{\n.reg .pred exists;\n.reg .u64 source;\n"
       "setp.ge.s32 exists, %2, 0;\n"
       "mad.wide.u32 source, %2, %3, %1;\n"
-      "@exists cp.async.cg.shared.global.L2::256B [%0], [source], 16, %4;\n}" ::"r"(opaque_shared_address(shared) +
-                                                                                    offset),
-      "l"(global), "r"(row), "r"(stride_bytes), "r"(inside ? 16 : 0)
-      : "memory");
+      "@exists cp.async.cg.shared.global",
+      " [%0], [source], 16, %4;\n}", "r"(opaque_shared_address(shared) + offset), "l"(global), "r"(row),
+      "r"(stride_bytes), "r"(inside ? 16 : 0));
 }
+#undef MOEJIT_WITH_WIDENING
 
 /// Four bytes. Where `inside` is false it writes zero and does not read `global`. It goes through L1, so what another
 /// block wrote in this launch must first have been acquired.

@@ -8,8 +8,6 @@ namespace moejit::device::ptx {
 MOEJIT_DEVICE u32 float_bits(float value) { return __float_as_uint(value); }
 MOEJIT_DEVICE float bits_float(u32 bits) { return __uint_as_float(bits); }
 MOEJIT_DEVICE int count_bits(u32 bits) { return __popc(bits); }
-/// -1 when no bit is set.
-MOEJIT_DEVICE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 
 /// Rounds two floats to nearest even.
 template <Type T>

@@ -24,7 +24,8 @@ Spec random_spec(std::mt19937& random) {
   spec.activation = pick({0, 1}) == 0 ? Activation::swiglu : Activation::relu2;
   spec.transposed = spec.weights == WeightFormat::native && pick({0, 1}) == 0;
   spec.zero_points = packing_of(spec).is_integer() && pick({0, 1}) == 0;
-  spec.group_size = pick({0, 32, 128});
+  if (packing_of(spec).is_integer()) spec.group_size = pick({0, 32, 128});
+  spec.weight_only = is_bytewise(spec) && pick({0, 1}) == 0;
   spec.batch_invariant = pick({0, 1, 2}) == 0;
   spec.shared_intermediate = spec.intermediate * pick({0, 0, 1, 8});
   if (pick({0, 1, 2, 3}) == 0) {
@@ -54,6 +55,26 @@ TEST(Choice, EachRegimeHasItsOwnFamily) {
   EXPECT_EQ(default_config(qwen, {90}, 1).family, Family::few);
   EXPECT_EQ(default_config(qwen, {80}, 256).family, Family::stream);
   EXPECT_EQ(default_config(qwen, {90}, 16384).family, Family::wgmma);
+}
+
+TEST(Choice, WeightOnlyLayersNeverQuantizeActivations) {
+  Spec spec = qwen;
+  spec.weights = WeightFormat::fp8_channel;
+  EXPECT_TRUE(quantizes_activations(spec, default_config(spec, {90}, 4096)));
+  spec.weight_only = true;
+  for (const int tokens : token_ranges(16384)) {
+    for (const Config& config : candidate_configs(spec, {90}, tokens))
+      EXPECT_FALSE(quantizes_activations(spec, config));
+  }
+}
+
+TEST(Spec, AValueThatWouldBeIgnoredIsRefused) {
+  Spec spec = qwen;
+  spec.activation_limit = 10;
+  EXPECT_THAT([&] { check_spec(spec); }, ThrowsMessage<Failure>(HasSubstr("swiglu does not clamp")));
+  spec.activation = Activation::swiglu_clamp;
+  spec.group_size = 64;
+  EXPECT_THAT([&] { check_spec(spec); }, ThrowsMessage<Failure>(HasSubstr("group_size")));
 }
 
 TEST(Config, OtherTextIsNotAConfig) {

@@ -12,7 +12,8 @@ template <bool Widen>
 void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 policy) {
   copy_async(shared, offset, global, inside, policy);
 }
-inline void copy_row_async(void* shared, u32 offset, const void* global, int row, u32 stride_bytes, bool inside) {
+template <bool Widen>
+void copy_row_async(void* shared, u32 offset, const void* global, int row, u32 stride_bytes, bool inside) {
   if (row >= 0) copy_async(shared, offset, static_cast<const char*>(global) + u64{stride_bytes} * row, inside, 0);
 }
 MOEJIT_SIMULATED void copy_word_async(void* shared, const void* global, bool inside);

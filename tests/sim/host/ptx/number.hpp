@@ -8,7 +8,6 @@ namespace moejit::device::ptx {
 inline u32 float_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
-inline int lowest_bit(u32 bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
 
 MOEJIT_SIMULATED u32 pack_as(Type type, float low, float high);
 template <Type T>
