@@ -39,6 +39,7 @@ void add_arithmetic_cases(Table& table) {
 
   spec.renormalize = false;
   spec.activation = Activation::swiglu;
+  spec.activation_limit = Spec{}.activation_limit;
   spec.dtype = DType::fp16;
   table.add("RoutedScale", spec, failure_tokens, each_family, check_routed_scale);
   table.add("ExpertOutputPastFp16", spec, failure_tokens, each_family, [](const Layer& layer) {

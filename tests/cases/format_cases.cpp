@@ -115,6 +115,7 @@ void add_cases_of_every_format(Table& table) {
     }
     if (!codegen::is_bytewise(spec)) continue;
     spec.activation = Activation::swiglu;
+    spec.activation_limit = Spec{}.activation_limit;
     table.cases.push_back(
         {"Quantizing", wgmma, [spec](const codegen::Target& target) { return gathering_and_copying(spec, target); },
          [](const std::vector<Layer>& layers) { std::ranges::for_each(layers, check_quantizing_closely); }, format});
@@ -128,6 +129,7 @@ Spec with_format(Spec spec, WeightFormat format) {
   const bool bytewise = codegen::is_bytewise(spec);
   spec.transposed &= format == WeightFormat::native;
   spec.interleaved &= format != WeightFormat::fp8_block;
+  if (!codegen::packing_of(spec).is_integer()) spec.group_size = Spec{}.group_size;
   spec.zero_points &= codegen::packing_of(spec).is_integer();
   spec.act_order &= codegen::packing_of(spec).is_integer();
   spec.static_scales &= bytewise;

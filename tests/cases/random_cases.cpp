@@ -48,7 +48,6 @@ Spec any_spec(Dice& dice, codegen::Family family) {
             .jitter = 0.0123F,  // No two 16-bit logits lie exactly this far apart, where rounding would decide
             .hash_routing = dice.one_in(10),
             .activation = dice.any<Activation>(),
-            .activation_limit = 2,
             .interleaved = dice.one_in(3),
             .transposed = dice.one_in(3),
             .gate_up_bias = dice.one_in(3),
@@ -57,6 +56,8 @@ Spec any_spec(Dice& dice, codegen::Family family) {
             .shared_gate = dice.one_in(3),
             .local_experts = dice.one_in(3) ? dice.between(1, 20) : 0,
             .expert_map = dice.one_in(5)};
+  if (spec.activation >= Activation::swiglu_oai && spec.activation <= Activation::swiglu_step)
+    spec.activation_limit = 2;
   if (spec.router == Router::softmax_group_max || spec.router == Router::sigmoid_grouped) {
     spec.groups = dice.between(1, 5);
     spec.top_groups = dice.between(1, spec.groups);

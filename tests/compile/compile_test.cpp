@@ -46,14 +46,9 @@ std::vector<codegen::Program> default_plan(const Spec& spec, const codegen::Targ
 
 /// With the options that cost the most registers and shared memory.
 Spec quantized(WeightFormat format) {
-  Spec spec{.experts = 128,
-            .top_k = 8,
-            .hidden = 2880,
-            .intermediate = 1536,
-            .weights = format,
-            .gate_up_bias = true,
-            .group_size = 32};
+  Spec spec{.experts = 128, .top_k = 8, .hidden = 2880, .intermediate = 1536, .weights = format, .gate_up_bias = true};
   spec.zero_points = codegen::packing_of(spec).is_integer();
+  if (spec.zero_points) spec.group_size = 32;
   spec.scale_dtype = DType::fp16;
   spec.static_scales = format == WeightFormat::fp8_tensor;
   spec.smoothing = format == WeightFormat::int8_w8a8;
