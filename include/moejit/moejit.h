@@ -99,7 +99,7 @@ typedef struct moejit_spec {
   int32_t batch_invariant;
   int32_t group_size, zero_points;
   int32_t scale_dtype; /* moejit_dtype */
-  int32_t act_order, static_scales, quantized_input, smoothing;
+  int32_t act_order, static_scales, quantized_input, smoothing, weight_only;
 } moejit_spec;
 
 typedef enum moejit_log_level { MOEJIT_LOG_WARNING, MOEJIT_LOG_INFO } moejit_log_level;

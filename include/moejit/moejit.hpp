@@ -75,7 +75,7 @@ To convert_spec(To to, const From& from) {
   MOEJIT_COPY(local_experts), MOEJIT_COPY(first_expert), MOEJIT_COPY(expert_map), MOEJIT_COPY(layout);
   MOEJIT_COPY(batch_invariant);
   MOEJIT_COPY(group_size), MOEJIT_COPY(zero_points), MOEJIT_COPY(scale_dtype), MOEJIT_COPY(act_order);
-  MOEJIT_COPY(static_scales), MOEJIT_COPY(quantized_input), MOEJIT_COPY(smoothing);
+  MOEJIT_COPY(static_scales), MOEJIT_COPY(quantized_input), MOEJIT_COPY(smoothing), MOEJIT_COPY(weight_only);
 #undef MOEJIT_COPY
   return to;
 }
