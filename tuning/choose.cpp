@@ -33,12 +33,14 @@ Choices choose_configs(const runtime::Device& device, runtime::Compiler& compile
   try {
     if (!open_ends.empty()) results = hold_contest(device, compiler, spec, open_ends, budget_seconds);
   } catch (const Failure& failure) {
-    if (search == Search::always) throw;
+    if (search == Search::always || failure.fault() == Fault::internal) throw;
     compiler.settings().log(LogLevel::warning, fmt::format("not tuning, so defaults are used: {}", failure.what()));
   }
   for (const Record& result : results) {
     // Ranks that start together all search. Those that end later take the first one's choice.
-    const auto earlier = search == Search::always ? std::nullopt : records.find(hardware, result.tokens);
+    // A range that got no time has learnt nothing that could replace a record.
+    const bool replaces = search == Search::always && result.candidates_tried > 0;
+    const auto earlier = replaces ? std::nullopt : records.find(hardware, result.tokens);
     if (!earlier && !records.store(hardware, result) && search == Search::always) {
       throw Failure(Fault::io, "cannot store {} in the cache '{}'; name a writable folder with no newer record in it",
                     records.file(hardware, result.tokens).string(), compiler.store().writable().string());

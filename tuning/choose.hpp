@@ -14,7 +14,7 @@ inline constexpr double max_budget_seconds = 86400;
 enum class Search : int {
   never,
   if_unrecorded,  ///< A search that cannot run, for want of memory or of a compiler, is a warning and stores nothing
-  always,         ///< Replaces the records; a search that cannot run is a Failure
+  always,         ///< Replaces the records of ranges that get time; a search that cannot run is a Failure
 };
 
 /// Both vectors have one entry for each of `codegen::token_ranges(max_tokens)`.
@@ -26,6 +26,7 @@ struct Choices {
 
 /// The device's context must be current. The winners' cubins stay in `compiler`, and reach the disk when a plan asks
 /// for them. The budget is for all ranges together; compiles that are under way when it ends are waited for.
+/// A range in which every tried candidate fails is a Failure in any search, and then nothing is stored.
 [[nodiscard]] Choices choose_configs(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec,
                                      int max_tokens, Search search, double budget_seconds);
 

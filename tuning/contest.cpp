@@ -6,7 +6,6 @@
 #include "codegen/choice.hpp"
 #include "codegen/spec.hpp"
 #include "tuning/check.hpp"
-#include "tuning/search.hpp"
 #include "tuning/timing.hpp"
 
 namespace moejit::tuning {
@@ -30,6 +29,7 @@ struct Range {
   int timed_tokens = 0;
   std::vector<Candidate> candidates{};
   std::size_t timed_calls = 0;
+  std::string first_fault{};
 };
 
 std::vector<Range> make_ranges(const Spec& spec, const codegen::Target& target, std::span<const int> ends) {
@@ -98,6 +98,13 @@ runtime::LoadedProgram load_attempt(const runtime::Device& device, const codegen
   return runtime::load_programs(device, {&program, 1}, cubins).front();
 }
 
+Record record_of(int range_end, const codegen::Config& config, const Verdict& verdict, std::string_view fault) {
+  if (verdict.best_us > 0) return {range_end, config, verdict.default_us, verdict.best_us, verdict.tried};
+  if (fault.empty()) return {.tokens = range_end, .config = config};
+  throw Failure(Fault::internal, "none of the {} configs tried for up to {} tokens passed its check; the first was {}",
+                verdict.tried, range_end, fault);
+}
+
 std::vector<Record> hold_contest(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec,
                                  std::span<const int> range_ends, double budget_seconds) {
   using Seconds = std::chrono::duration<double>;
@@ -120,8 +127,10 @@ std::vector<Record> hold_contest(const runtime::Device& device, runtime::Compile
   const Checker checker(problem, token_counts, quick_check);
 
   const auto check = [&](Trial trial) {
-    const Range& range = ranges[trial.range];
-    Candidate& candidate = ranges[trial.range].candidates[trial.rank];
+    Range& range = ranges[trial.range];
+    Candidate& candidate = range.candidates[trial.rank];
+    // Neither a late turn nor a missing compiler says anything against the candidate.
+    bool judged = std::ranges::all_of(candidate.attempts, [](const auto& one) { return one.cubin || one.error; });
     std::string fault;
     try {
       candidate.loaded = load_attempt(device, candidate.program, candidate.attempts);
@@ -130,6 +139,7 @@ std::vector<Record> hold_contest(const runtime::Device& device, runtime::Compile
               .fault;
     } catch (const Failure& failure) {
       fault = failure.what();
+      judged &= failure.fault() != Fault::no_compiler;
     }
     if (fault.empty()) return true;
     const std::string name =
@@ -137,6 +147,7 @@ std::vector<Record> hold_contest(const runtime::Device& device, runtime::Compile
     // A kernel that faults takes the context with it, and then no other candidate can be judged.
     runtime::check(runtime::driver().cuStreamSynchronize(probe.stream().get()), "running " + name);
     compiler.settings().log(LogLevel::warning, fmt::format("tuning drops {}: {}", name, fault));
+    if (judged && range.first_fault.empty()) range.first_fault = fmt::format("{}: {}", name, fault);
     return false;
   };
   const auto time = [&](Trial trial, double cutoff_us) {
@@ -160,8 +171,8 @@ std::vector<Record> hold_contest(const runtime::Device& device, runtime::Compile
   for (std::size_t i = 0; i < ranges.size(); ++i) {
     const Verdict& verdict = verdicts[i];
     if (verdict.tried == 0) continue;
-    records[i] = {ranges[i].end, ranges[i].candidates[verdict.rank].program.config, verdict.default_us, verdict.best_us,
-                  verdict.tried};
+    records[i] =
+        record_of(ranges[i].end, ranges[i].candidates[verdict.rank].program.config, verdict, ranges[i].first_fault);
   }
   return records;
 }

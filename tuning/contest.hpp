@@ -6,6 +6,7 @@
 
 #include "runtime/program.hpp"
 #include "tuning/record.hpp"
+#include "tuning/search.hpp"
 
 namespace moejit::tuning {
 
@@ -13,7 +14,13 @@ namespace moejit::tuning {
 [[nodiscard]] runtime::LoadedProgram load_attempt(const runtime::Device& device, const codegen::Program& program,
                                                   std::span<const runtime::Compiler::Attempt> attempts);
 
-/// One record for each of `range_ends`. Throws a Failure if the problem does not fit or the GPU faults.
+/// `config` is that of the verdict's rank, and `fault` the range's first failure. If no candidate passed and one
+/// failed, it throws Fault::internal: a result that is known to be wrong must not be served.
+[[nodiscard]] Record record_of(int range_end, const codegen::Config& config, const Verdict& verdict,
+                               std::string_view fault);
+
+/// One record for each of `range_ends`. Throws a Failure if the problem does not fit or the GPU faults, and as
+/// `record_of` does.
 [[nodiscard]] std::vector<Record> hold_contest(const runtime::Device& device, runtime::Compiler& compiler,
                                                const Spec& spec, std::span<const int> range_ends,
                                                double budget_seconds);

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "cache/key.hpp"
+#include "codegen/choice.hpp"
 
 namespace moejit::tuning {
 namespace {
@@ -71,7 +72,10 @@ std::optional<Record> Records::find(const std::string& hardware, int tokens) con
         json.at("tokens") != tokens) {
       return "it describes another layer, GPU or token range";
     }
-    const auto config = codegen::parse_config(json.at("config").get<std::string>());
+    // A range that got no time says only that it is not to be searched, and must not pin an old release's default.
+    const bool untried = json.value("candidates_tried", -1) == 0;
+    const auto config = untried ? codegen::default_config(spec_, compiler_.target(), tokens)
+                                : codegen::parse_config(json.at("config").get<std::string>());
     if (!config) return "this release does not know its config";
     if (auto reason = codegen::why_illegal(spec_, compiler_.target(), *config, tokens)) return reason;
     found = {tokens, *config, json.value("default_us", 0.0), json.value("tuned_us", 0.0),

@@ -8,6 +8,7 @@
 #include "runtime/plan.hpp"
 #include "tests/scratch_folder.hpp"
 #include "tuning/choose.hpp"
+#include "tuning/contest.hpp"
 #include "tuning/probe.hpp"
 
 namespace moejit::tuning {
@@ -139,6 +140,34 @@ TEST_F(RecordTest, ASearchThatCannotRunKeepsTheDefaultsAndRecordsNothing) {
   EXPECT_THAT(records.hardware_keys(), ElementsAre());
   EXPECT_THROW((void)choose_configs(h100(), compiler, spec, max_tokens, Search::always, 1), Failure);
   EXPECT_THROW((void)choose_configs(h100(), compiler, spec, max_tokens, Search::if_unrecorded, NAN), Failure);
+}
+
+TEST_F(RecordTest, OneThatGotNoTimeFollowsTheCurrentDefault) {
+  record.candidates_tried = 0;
+  store_with(to_string(record.config), "retired-family");
+  const Choices choices = choose_configs(h100(), compiler, spec, max_tokens, Search::never, 1);
+  EXPECT_EQ(choices.configs, runtime::default_configs(spec, {}, max_tokens));
+  EXPECT_TRUE(records.find(hardware, record.tokens));
+  EXPECT_THAT(warnings, ElementsAre());
+}
+
+TEST_F(RecordTest, ARangeThatGetsNoTimeKeepsItsRecord) {
+  // No batched call has fewer rows than experts, so these ranges are never timed.
+  Spec batched = spec;
+  batched.top_k = 1;
+  batched.layout = Layout::batched;
+  const Records kept(compiler, batched);
+  const Record earlier{32, codegen::candidate_configs(batched, {}, 32).back(), 2, 1, 7};
+  ASSERT_TRUE(kept.store(hardware, earlier));
+  EXPECT_EQ(choose_configs(h100(), compiler, batched, 32, Search::always, 1).records.back(), earlier);
+  EXPECT_EQ(kept.find(hardware, 32), earlier);
+}
+
+TEST_F(RecordTest, NoneIsMadeWhenEveryCandidateFails) {
+  EXPECT_THAT([&] { return record_of(8, record.config, {.tried = 2}, "config a: row 3 is wrong"); },
+              testing::ThrowsMessage<Failure>(HasSubstr("config a: row 3 is wrong")));
+  EXPECT_EQ(record_of(8, record.config, {.tried = 2}, "").candidates_tried, 0);
+  EXPECT_EQ(record_of(8, record.config, {.rank = 1, .best_us = 5, .tried = 2}, "the default is wrong").tuned_us, 5);
 }
 
 TEST_F(RecordTest, ABuildWithoutAGpuSeesTheRecordsOfReadOnlyLayers) {
