@@ -18,6 +18,26 @@ Stats stats_of(const runtime::Compiler& compiler, int tuned, Clock::time_point s
           .seconds = std::chrono::duration<double>(Clock::now() - start).count()};
 }
 
+/// A cache may have been given its records after it was built.
+runtime::Plan plan_or_defaults(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec,
+                               int max_tokens, const std::vector<codegen::Config>& configs) {
+  try {
+    return {device, compiler, spec, max_tokens, configs};
+  } catch (const Failure& miss) {
+    const std::vector<codegen::Config> defaults = runtime::default_configs(spec, compiler.target(), max_tokens);
+    if (miss.fault() != Fault::no_compiler || configs == defaults) throw;
+    try {
+      runtime::Plan plan(device, compiler, spec, max_tokens, defaults);
+      compiler.settings().log(LogLevel::warning,
+                              fmt::format("tuned kernels are missing, so defaults are used: {}", miss.what()));
+      return plan;
+    } catch (const Failure& failure) {
+      if (failure.fault() != Fault::no_compiler) throw;
+    }
+    throw;
+  }
+}
+
 }  // namespace
 
 Prepared prepare_plan(const Spec& spec, int max_tokens, const runtime::Device& device,
@@ -30,7 +50,7 @@ Prepared prepare_plan(const Spec& spec, int max_tokens, const runtime::Device& d
   const tuning::Search search = settings.tune ? tuning::Search::if_unrecorded : tuning::Search::never;
   const tuning::Choices choices =
       tuning::choose_configs(device, compiler, spec, max_tokens, search, settings.tune_seconds);
-  runtime::Plan plan(device, compiler, spec, max_tokens, choices.configs);
+  runtime::Plan plan = plan_or_defaults(device, compiler, spec, max_tokens, choices.configs);
   const Stats stats = stats_of(compiler, choices.searched, start);
   settings.log(LogLevel::info, fmt::format("plan for {}: {} kernels compiled, {} cached, {} ranges tuned, in {:.3f} s",
                                            device.name, stats.compiled, stats.cached, stats.tuned, stats.seconds));

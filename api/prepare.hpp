@@ -17,7 +17,8 @@ struct Prepared {
   Stats stats;
 };
 
-/// Each range gets its stored record's config, else a search's if the settings allow one, else the default.
+/// Each range gets its stored record's config, else a search's if the settings allow one, else the default. If
+/// those kernels are neither cached nor can be compiled, cached defaults serve instead, with a warning.
 [[nodiscard]] Prepared prepare_plan(const Spec& spec, int max_tokens, const runtime::Device& device,
                                     const runtime::Settings& settings);
 

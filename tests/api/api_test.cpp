@@ -2,10 +2,12 @@
 #include <set>
 #include <thread>
 
+#include "codegen/choice.hpp"
 #include "codegen/names.hpp"
 #include "tests/cache/disk.hpp"
 #include "tests/runtime/described.hpp"
 #include "tests/runtime/stand_in.hpp"
+#include "tuning/record.hpp"
 
 namespace {
 thread_local std::size_t allocations = 0;
@@ -217,6 +219,19 @@ TEST_F(ApiTest, ACacheBuiltWithoutAGpuServesAPlanThatMayNotCompile) {
   EXPECT_THAT(warnings, IsEmpty());
   options.no_compile = false;
   EXPECT_THAT([&] { build_cache(small_spec, "sm_80", options); }, fails_with("not stored", "no writable cache"));
+}
+
+TEST_F(ApiTest, CachedDefaultsServeWhereARecordsKernelsAreMissing) {
+  const std::string untuned = Plan(large_spec, options).config(64);
+  const runtime::Device device = runtime::open_device(0, false);
+  const runtime::Compiler compiler({.cache = {.writable = scratch.path()}}, device.target);
+  const codegen::Config tuned = codegen::candidate_configs(large_spec, device.target, 64).back();
+  ASSERT_TRUE(tuning::Records(compiler, large_spec).store(tuning::hardware_key(device), {64, tuned, 2, 1, 7}));
+  options.no_compile = true;
+  EXPECT_EQ(Plan(large_spec, options).config(64), untuned);
+  EXPECT_THAT(warnings, testing::ElementsAre(HasSubstr("tuned kernels are missing")));
+  std::filesystem::remove_all(scratch.path() / "entries");
+  EXPECT_THAT([&] { Plan(large_spec, options); }, fails_with("compiling is turned off"));
 }
 
 TEST_F(ApiTest, BadRequestsNameTheValueAndLaunchNothing) {
