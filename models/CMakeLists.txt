@@ -1,3 +1,3 @@
 moejit_module(models
   SOURCES config.cpp families.cpp layer_kinds.cpp model.cpp node.cpp presets.cpp quantization.cpp schemes.cpp shard.cpp
-  USES moejit_codegen nlohmann_json::nlohmann_json)
+  USES moejit_codegen moejit_importing nlohmann_json::nlohmann_json)

@@ -92,7 +92,22 @@ class Rules {
   std::vector<std::pair<std::size_t, Matcher>> patterns_;
 };
 
+/// AutoRound's keys are module names, which come first, or regular expressions that may match anywhere.
+void add_extra_config(Rules& rules, const Node& settings) {
+  const auto entries = settings["extra_config"].members();
+  for (const bool regexes : {false, true}) {
+    for (const auto& [name, changes] : entries) {
+      if (regexes != (name.find_first_of("*+?^$()[]{}|\\") != std::string::npos)) continue;
+      rules.add(regexes ? fmt::format("re:.*(?:{})", name) : name, changes,
+                [settings, node = changes] { return gptq_format(settings, node); });
+    }
+  }
+}
+
 Rules read_rules(const Node& settings) {
+  if (const Node transforms = settings["transform_config"]; !transforms.members().empty()) {
+    transforms.reject("moejit does not rotate activations; use a checkpoint without transforms");
+  }
   Rules rules;
   const auto leave_alone = [&](std::string pattern, const Node& source, const Node& list) {
     rules.add(std::move(pattern), source, [key = list.key()] { return Format{WeightFormat::native, key}; });
@@ -107,6 +122,12 @@ Rules read_rules(const Node& settings) {
       leave_alone(regex, changes, settings["dynamic"]);
     } else if (changes.first_of({"bits", "group_size", "sym", "desc_act"})) {
       rules.add(regex, changes, [settings, node = changes] { return gptq_format(settings, node); });
+    }
+  }
+  add_extra_config(rules, settings);
+  for (const Node& step : settings["modules_in_block_to_quantize"].items()) {
+    for (const Node& name : step.items()) {
+      rules.add(name.text(), name, [settings] { return gptq_format(settings, Node()); });
     }
   }
   for (const auto& [name, entry] : settings["quantized_layers"].members()) {
@@ -156,8 +177,9 @@ std::string description(const Format& format) {
   if (codegen::packing_of({.weights = format.weights}).is_integer()) {
     text += format.group_size > 0 ? fmt::format(" in groups of {}", format.group_size) : " by whole rows";
   }
-  return fmt::format("{}{}{}{}", text, format.zero_points ? " with zero points" : "",
-                     format.act_order ? " in act order" : "", format.static_scales ? " with static scales" : "");
+  return fmt::format("{}{}{}{}{}", text, format.zero_points ? " with zero points" : "",
+                     format.act_order ? " in act order" : "", format.static_scales ? " with static scales" : "",
+                     format.weight_only ? " for 16-bit activations" : "");
 }
 
 std::string shared_difference(const Rules& rules, const Node& settings, const Family& family, int layer,
@@ -186,7 +208,8 @@ void set_format(Layer& layer, const Format& format) {
   spec.zero_points = format.zero_points;
   spec.act_order = format.act_order;
   spec.static_scales = format.static_scales;
-  for (const char* field : {"group_size", "zero_points", "scale_dtype", "act_order", "static_scales"})
+  spec.weight_only = format.weight_only;
+  for (const char* field : {"group_size", "zero_points", "scale_dtype", "act_order", "static_scales", "weight_only"})
     layer.sources.erase(field);
   layer.sources["weights"] = format.source.empty() ? layer.sources["dtype"] : format.source;
   layer.sources.insert(format.detail_sources.begin(), format.detail_sources.end());

@@ -24,6 +24,7 @@ struct Format {
   bool fp16_scales = false;  ///< Otherwise an integer format's scales have the model's dtype
   bool act_order = false;
   bool static_scales = false;
+  bool weight_only = false;
   std::map<std::string, std::string> detail_sources{};  ///< For the fields after `source`
 };
 

@@ -37,6 +37,11 @@ void set_static_scales(Format& format, bool value, const Node& source) {
   set_detail(format, &Format::static_scales, "static_scales", value, source);
 }
 
+void set_weight_only(Format& format, const Node& source) {
+  format.weight_only = true;
+  format.detail_sources["weight_only"] = source.key();
+}
+
 Format integer_format(const Node& bits) {
   if (bits.integer() != 4 && bits.integer() != 8) bits.reject(no_such_format);
   return {bits.integer() == 4 ? int4 : int8, bits.key()};
@@ -99,10 +104,20 @@ Format gptq_format(const Node& settings, const Node& changes) {
     return changes.first_of(keys) ? changes.first_of(keys) : settings.first_of(keys);
   };
   const Node method = settings["quant_method"];
-  Format format = integer_format(setting({"bits", "w_bit"}));
+  const Node bits = setting({"bits", "w_bit"});
+  if (bits.integer() == 16) return {native, bits.key()};
+  if (const Node type = setting({"data_type"}); type && type.word() != "int") {
+    if ((type.word() != "mx_fp" && type.word() != "mx_fp4") || bits.integer() != 4) type.reject(no_such_format);
+    if (const Node size = setting({"group_size"}); size && size.integer() != 32) size.reject(no_such_format);
+    return {mxfp4, type.key()};
+  }
+  Format format = integer_format(bits);
   set_group_size(format, setting({"group_size", "q_group_size"}), 128);
   set_detail(format, &Format::fp16_scales, "scale_dtype", true, method);
   if (method && method.word() == "awq") {
+    if (const Node version = settings["version"]; version && version.word() != "gemm") {
+      version.reject("only AWQ's gemm packing can be imported");
+    }
     set_zero_points(format, is_on(setting({"zero_point"}), true), setting({"zero_point"}));
   } else {
     set_zero_points(format, !is_on(setting({"sym"}), true), setting({"sym"}));
@@ -123,7 +138,11 @@ Format modelopt_format(const Node& settings) {
       {"w4a8_nvfp4_fp8", nvfp4}};
   const Node algorithm = settings["quant_algo"];
   if (!formats.contains(algorithm.word())) algorithm.reject(no_such_format);
+  if (const Node scale = settings["pre_quant_scale"]; is_on(scale, false)) {
+    scale.reject("moejit does not scale the experts' input columns; use a checkpoint that was made without AWQ");
+  }
   Format format{formats.at(algorithm.word()), algorithm.key()};
+  if (algorithm.word() == "fp8_pb_wo") set_weight_only(format, algorithm);
   if (format.weights == fp8_tensor || format.weights == int8_w8a8) set_static_scales(format, true, algorithm);
   if (format.weights == int4 || format.weights == int8) {
     set_group_size(format, settings["group_size"], format.weights == int4 ? 128 : -1);
@@ -138,7 +157,10 @@ Format group_format(const Node& group) {
   if (!weights) return {native, weights.key()};
   Format format = weights["type"].word() == "int" ? integer_group_format(weights, static_cast<bool>(inputs))
                                                   : float_group_format(weights);
-  if (inputs && codegen::is_bytewise({.weights = format.weights})) {
+  if (!codegen::is_bytewise({.weights = format.weights})) return format;
+  if (!inputs) {
+    set_weight_only(format, inputs);
+  } else {
     // A static scale that comes with a zero point does not give the range, so such activations are scaled dynamically.
     const Node dynamic = inputs["dynamic"];
     set_static_scales(format, !dynamic.is_text() && !is_on(dynamic, false) && is_on(inputs["symmetric"], true),
@@ -166,6 +188,7 @@ Format default_format(const Node& settings, const Node& expert_dtype) {
   if (algorithm || settings["config_groups"]) return {native, settings.key()};
   if (name == "fbgemm_fp8") return {fp8_channel, method.key()};
   if (name == "mxfp4") return {mxfp4, method.key()};
+  if (const Node only = settings["modules_in_block_to_quantize"]; !only.items().empty()) return {native, only.key()};
   if (name == "gptq" || name == "awq" || name == "auto-round") return gptq_format(settings, Node());
   method.reject(no_such_format);
 }

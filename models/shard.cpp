@@ -1,5 +1,6 @@
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
+#include "importing/format.hpp"
 #include "models/model.hpp"
 
 namespace moejit::models {
@@ -19,15 +20,41 @@ void check_rank(std::string_view flag, int ranks, int rank) {
   }
 }
 
-/// One of `parts` equal parts of a field's value, which must be a multiple of `unit`.
+/// Whether each of `parts` equal slices of a width can keep the checkpoint's scales.
+bool keeps_scales(const Spec& spec, int whole, std::int64_t parts) {
+  if (spec.weights == WeightFormat::fp8_block) return whole % (parts * device::scale_block) == 0;
+  if (!codegen::is_packed(spec) || whole % parts != 0) return true;
+  // Flags have not been checked yet.
+  codegen::check_spec({.experts = 1,
+                       .top_k = 1,
+                       .hidden = 8,
+                       .intermediate = 8,
+                       .weights = spec.weights,
+                       .group_size = spec.group_size});
+  const int width = static_cast<int>(whole / parts);
+  try {
+    for (int first = 0; first < whole; first += width) importing::check_slice(spec, {first, width, whole});
+    return true;
+  } catch (const Failure&) {
+    return false;
+  }
+}
+
+/// One of `parts` equal parts of a field's value, which must be a multiple of `unit`. That is 1 for all but widths.
 int split(Layer& layer, const std::string& field, int whole, std::string_view flag, std::int64_t parts, int unit) {
-  if (whole % (unit * parts) == 0) return static_cast<int>(whole / parts);
+  const auto works = [&](std::int64_t count) {
+    return whole % (unit * count) == 0 && (unit == 1 || keeps_scales(layer.spec, whole, count));
+  };
+  if (works(parts)) return static_cast<int>(whole / parts);
   std::vector<int> possible{1};
   for (int count = 2; count <= whole / unit; ++count) {
-    if (whole % (unit * count) == 0) possible.push_back(count);
+    if (works(count)) possible.push_back(count);
   }
   const std::string source = layer.sources.contains(field) ? fmt::format(" (from {})", layer.sources[field]) : "";
-  const std::string_view reason = unit == device::scale_block ? ", the side of a scale block" : "";
+  std::string reason = unit == device::scale_block ? ", the side of a scale block" : "";
+  if (codegen::is_packed(layer.spec)) {
+    reason = fmt::format(" and can be sliced exactly from {}'s scale groups", codegen::weights_name(layer.spec));
+  }
   const std::string multiples = unit > 1 ? fmt::format(" that are multiples of {}{}", unit, reason) : "";
   throw Failure(Fault::invalid_argument, "{} is {}, but {} is {}{} and has no {} equal parts{}; use one of {}", flag,
                 parts, field, whole, source, parts, multiples, fmt::join(possible, ", "));
@@ -63,8 +90,7 @@ Layer shard(Layer layer, const Shard& rank) {
     if (!spec.expert_map) credit(layer, "first_expert", "--ep-rank");
   }
   const std::int64_t ranks = std::int64_t{rank.tp} * rank.ep;
-  if (ranks > 1 && spec.weights == WeightFormat::fp8_block &&
-      spec.shared_intermediate % (ranks * device::scale_block) != 0) {
+  if (ranks > 1 && !keeps_scales(spec, spec.shared_intermediate, ranks)) {
     leave_out_shared_expert(layer, fmt::format("{} equal parts of it would cut a scale block", ranks));
   }
   if (ranks > 1 && spec.shared_intermediate > 0) {

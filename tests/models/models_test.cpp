@@ -163,6 +163,15 @@ TEST(Quantization, GivesEachLayerItsRealFormat) {
        "bf16 0; int4 1,2,3"},
       {R"("quant_method": "gptq", "bits": 4, "dynamic": {"-:.*attn.*": {}, "+:.*\\.3\\..*": {"bits": 8}})",
        "int4 0,1,2; int8 3"},
+      {R"("quant_method": "auto-round", "bits": 4, "data_type": "int", "extra_config": {"layers\\.[12]\\.": {"bits": 8},
+          "model.layers.1.mlp.experts": {"bits": 16, "data_type": "float"}, "lm_head": {"bits": 3}})",
+       "int4 0,3; bf16 1; int8 2"},
+      {R"("quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "mx_fp")", "mxfp4 0,1,2,3"},
+      {R"("quant_method": "gptq", "bits": 4, "modules_in_block_to_quantize": [["self_attn.q_proj"]])", "bf16 0,1,2,3"},
+      {R"("quant_method": "gptq", "bits": 4,
+          "modules_in_block_to_quantize": [["mlp.experts.0.up_proj"], ["mlp.experts.0.down_proj"]])",
+       "int4 0,1,2,3"},
+      {R"("quant_method": "awq", "bits": 4, "version": "GEMM", "transform_config": {})", "int4 0,1,2,3"},
       {R"("quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"])", "mxfp4 0,1,2,3"},
       {R"("quant_algo": "NVFP4", "ignore": ["language_model.model.layers.2*", "*.mlp.shared_experts*"])",
        "nvfp4 0,1,3; bf16 2"},
@@ -232,6 +241,8 @@ TEST(Quantization, ReadsEachToolsDetailsAndShowsTheirKeys) {
        {.weights = fp8_tensor, .static_scales = true},
        "static_scales",
        "activation_scheme"},
+      {group(e4m3), {.weights = fp8_tensor, .weight_only = true}, "weight_only", "config_groups.g.input_activations"},
+      {R"("quant_algo": "FP8_PB_WO")", {.weights = fp8_block, .weight_only = true}, "weight_only", "quant_algo"},
       {R"("quant_algo": "FP8")", {.weights = fp8_tensor, .static_scales = true}, "static_scales", "quant_algo"},
   };
   for (auto [settings, expected, field, key] : cases) {
@@ -244,6 +255,16 @@ TEST(Quantization, ReadsEachToolsDetailsAndShowsTheirKeys) {
   EXPECT_EQ(quantised_layer("mixtral", whole_rows, R"("dtype": "float16")").spec.scale_dtype, DType::fp16);
   EXPECT_THAT(error_of([] { quantised_layer("mixtral", R"("quant_method": "awq", "bits": 4, "group_size": 16)"); }),
               HasSubstr("group_size is 16"));
+}
+
+TEST(Quantization, RefusesByItsKeyWhatWouldChangeTheResult) {
+  const std::vector<std::array<std::string_view, 2>> cases{
+      {R"("quant_algo": "W4A16_AWQ", "pre_quant_scale": true)", "pre_quant_scale is true"},
+      {R"("config_groups": {}, "transform_config": {"config_groups": {"r": {}}})", "transform_config is an object"},
+      {R"("quant_method": "awq", "bits": 4, "version": "gemv")", R"(version is "gemv")"},
+      {R"("quant_method": "auto-round", "bits": 8, "data_type": "mx_fp")", R"(data_type is "mx_fp")"},
+  };
+  for (const auto& row : cases) EXPECT_THAT(error_of([&] { quantised_layer("mixtral", row[0]); }), HasSubstr(row[1]));
 }
 
 TEST(Quantization, LeavesOutASharedExpertThatThePlanCannotHold) {
@@ -356,6 +377,21 @@ TEST(Shard, OnlyTheFirstTensorParallelRankAddsTheDownBias) {
   const Layer layer = find_model("gpt-oss-20b").layers[0];
   EXPECT_TRUE(shard(layer, {.tp = 2, .ep = 2, .ep_rank = 1}).spec.down_bias);
   EXPECT_FALSE(shard(layer, {.tp = 2, .tp_rank = 1}).spec.down_bias);
+}
+
+TEST(Shard, RefusesASliceThatNoImportCanMake) {
+  const Layer layer = find_model("gpt-oss-20b").layers[0];
+  EXPECT_THAT(error_of([&] { std::ignore = shard(layer, {.tp = 4}); }),
+              HasSubstr("mxfp4's scale groups; use one of 1, 2, 3, 5, 6, 9, 10, 15, 18, 30, 45, 90"));
+  Layer other{.spec = {.experts = 8, .top_k = 2, .hidden = 128, .intermediate = 384},
+              .indices = {},
+              .sources = {},
+              .notes = {}};
+  other.spec.weights = WeightFormat::nvfp4;
+  EXPECT_EQ(shard(other, {.tp = 8}).spec.intermediate, 48);
+  other.spec.weights = WeightFormat::int4;
+  EXPECT_EQ(shard(other, {.tp = 2}).spec.intermediate, 192);
+  EXPECT_THAT(error_of([&] { std::ignore = shard(other, {.tp = 4}); }), HasSubstr("use one of 1, 2, 3, 6,"));
 }
 
 TEST(Shard, ErrorsNameTheKeyAndTheSplitsThatWork) {
