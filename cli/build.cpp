@@ -9,7 +9,7 @@ namespace moejit::cli {
 int build(const BuildOptions& options) {
   const codegen::Target target = codegen::parse_target(options.arch, options.kernels.portable);
   const runtime::Settings settings = settings_of(options.kernels);
-  const models::Model model = resolve(options.model).front();
+  const models::Model model = resolve_every_rank(options.model).front();
   for (const models::Layer& layer : model.layers) codegen::check_buildable(layer.spec, options.max_tokens);
 
   api::Stats total;
@@ -25,6 +25,7 @@ int build(const BuildOptions& options) {
     print_json({{"model", model.name},
                 {"arch", target.arch()},
                 {"max_tokens", options.max_tokens},
+                {"specs", model.layers.size()},
                 {"cache", cache},
                 {"compiled", total.compiled},
                 {"cached", total.cached},

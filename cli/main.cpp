@@ -48,11 +48,16 @@ void add_model(CLI::App& command, ModelOptions& model, int most_models = 1) {
       ->expected(1, most_models)
       ->allow_extra_args(most_models > 1);
   const std::string sharding = "Sharding";
+  const std::string which = "Which of them; by default all for build and tune, and otherwise 0";
   command.add_option("--tp", model.shard.tp, "Tensor-parallel ranks, which slice each expert")->group(sharding);
   command.add_option("--ep", model.shard.ep, "Expert-parallel ranks, which each take a range of experts")
       ->group(sharding);
-  command.add_option("--tp-rank", model.shard.tp_rank, "Which of them; 0 by default")->group(sharding);
-  command.add_option("--ep-rank", model.shard.ep_rank, "Which of them; 0 by default")->group(sharding);
+  command.add_option("--tp-rank", model.shard.tp_rank, which)
+      ->each([&model](const std::string&) { model.names_tp_rank = true; })
+      ->group(sharding);
+  command.add_option("--ep-rank", model.shard.ep_rank, which)
+      ->each([&model](const std::string&) { model.names_ep_rank = true; })
+      ->group(sharding);
   const Spec spec;
   codegen::for_each_field(spec, [&]<class T>(std::string_view field, const T&) {
     add_field<T>(command, std::string(field), model.fields)->group("The layer (each replaces MODEL's value)");

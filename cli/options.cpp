@@ -44,6 +44,23 @@ Fields with_native_weights_spelled_out(Fields fields) {
   return fields;
 }
 
+/// Resets what the model set and the flags have made meaningless. What a flag sets stays, to be refused.
+void drop_leftovers(const Fields& fields, models::Layer& layer) {
+  Spec& spec = layer.spec;
+  const auto reset_unless = [&]<class T>(bool applies, const char* field, T Spec::*member) {
+    if (applies || fields.contains(field)) return;
+    spec.*member = Spec{}.*member;
+    layer.sources.erase(field);
+  };
+  using enum Activation;
+  const bool has_alpha = spec.activation == swiglu_oai;
+  reset_unless(has_alpha, "activation_alpha", &Spec::activation_alpha);
+  reset_unless(has_alpha || spec.activation == swiglu_clamp || spec.activation == swiglu_step, "activation_limit",
+               &Spec::activation_limit);
+  reset_unless(codegen::is_gated(spec), "interleaved", &Spec::interleaved);
+  reset_unless(spec.shared_intermediate != 0, "shared_gate", &Spec::shared_gate);
+}
+
 void apply(const Fields& given, models::Layer& layer) {
   const Fields fields = with_native_weights_spelled_out(given);
   // What the model says of its own format does not hold for another.
@@ -62,10 +79,7 @@ void apply(const Fields& given, models::Layer& layer) {
     value = parse<T>(flag_of(field), fields.at(field));
     layer.sources[field] = flag_of(given.contains(field) ? field : "weights");
   });
-  if (layer.spec.shared_intermediate == 0 && !fields.contains("shared_gate")) {
-    layer.spec.shared_gate = false;
-    layer.sources.erase("shared_gate");
-  }
+  drop_leftovers(fields, layer);
 }
 
 models::Model blank_model(const Fields& fields) {
@@ -80,6 +94,29 @@ models::Model blank_model(const Fields& fields) {
   return {.name = "custom", .model_type = {}, .layers = {models::Layer{}}};
 }
 
+/// The layers of so many ranks, counted from the options' own.
+std::vector<models::Model> resolve_ranks(const ModelOptions& options, int tp_ranks, int ep_ranks) {
+  std::vector<models::Model> found;
+  std::ranges::transform(options.names, std::back_inserter(found), models::find_model);
+  if (found.empty()) found.push_back(blank_model(options.fields));
+  for (models::Model& model : found) {
+    std::vector<models::Layer> layers;
+    for (models::Layer& whole : model.layers) {
+      apply(options.fields, whole);
+      for (std::int64_t i = 0; i < std::int64_t{tp_ranks} * ep_ranks; ++i) {
+        models::Shard rank = options.shard;
+        rank.tp_rank += static_cast<int>(i % tp_ranks);
+        rank.ep_rank += static_cast<int>(i / tp_ranks);
+        models::Layer& layer = layers.emplace_back(models::shard(whole, rank));
+        if (!options.fields.contains("shared_intermediate")) models::leave_out_refused_shared_expert(layer);
+        codegen::check_spec(layer.spec);
+      }
+    }
+    model.layers = models::distinct(std::move(layers));
+  }
+  return found;
+}
+
 }  // namespace
 
 std::string flag_of(std::string_view field) {
@@ -88,20 +125,12 @@ std::string flag_of(std::string_view field) {
   return flag;
 }
 
-std::vector<models::Model> resolve(const ModelOptions& options) {
-  std::vector<models::Model> found;
-  std::ranges::transform(options.names, std::back_inserter(found), models::find_model);
-  if (found.empty()) found.push_back(blank_model(options.fields));
-  for (models::Model& model : found) {
-    for (models::Layer& layer : model.layers) {
-      apply(options.fields, layer);
-      layer = models::shard(layer, options.shard);
-      if (!options.fields.contains("shared_intermediate")) models::leave_out_refused_shared_expert(layer);
-      codegen::check_spec(layer.spec);
-    }
-    model.layers = models::distinct(std::move(model.layers));
-  }
-  return found;
+std::vector<models::Model> resolve(const ModelOptions& options) { return resolve_ranks(options, 1, 1); }
+
+std::vector<models::Model> resolve_every_rank(const ModelOptions& options) {
+  // All tensor-parallel ranks after the first have one Spec.
+  return resolve_ranks(options, options.names_tp_rank ? 1 : std::clamp(options.shard.tp, 1, 2),
+                       options.names_ep_rank ? 1 : std::max(options.shard.ep, 1));
 }
 
 nlohmann::ordered_json to_json(const Spec& spec) {

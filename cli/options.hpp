@@ -16,6 +16,8 @@ struct ModelOptions {
   std::vector<std::string> names;             ///< Presets, config files or their folders; none for flags alone
   std::map<std::string, std::string> fields;  ///< The flags that were given, by Spec field: {"top_k", "8"}
   models::Shard shard;
+  bool names_tp_rank = false;
+  bool names_ep_rank = false;
 };
 
 /// "--top-k" for "top_k".
@@ -24,6 +26,9 @@ struct ModelOptions {
 /// Each named model, or the one that the flags make, with the flags and the shard applied and every Spec checked.
 /// Never empty.
 [[nodiscard]] std::vector<models::Model> resolve(const ModelOptions& options);
+
+/// The same, but where no rank is named the layers are those of every rank.
+[[nodiscard]] std::vector<models::Model> resolve_every_rank(const ModelOptions& options);
 
 /// Every field by name, as `describe --json` prints it.
 [[nodiscard]] nlohmann::ordered_json to_json(const Spec& spec);

@@ -10,7 +10,7 @@ namespace moejit::cli {
 int tune(const TuneOptions& options) {
   using Json = nlohmann::ordered_json;
   std::vector<std::pair<std::string, Spec>> layers;
-  for (const models::Model& model : resolve(options.model)) {
+  for (const models::Model& model : resolve_every_rank(options.model)) {
     for (std::size_t i = 0; i < model.layers.size(); ++i) {
       const Spec& spec = model.layers[i].spec;
       codegen::check_buildable(spec, options.max_tokens);
@@ -22,6 +22,11 @@ int tune(const TuneOptions& options) {
   const Gpu gpu(options.kernels, {});
   if (gpu.make_compiler().store().writable().empty()) {
     throw Failure(Fault::io, "there is no writable cache for the results; name a folder with --cache");
+  }
+  const ModelOptions& given = options.model;
+  if ((given.shard.tp > 1 && !given.names_tp_rank) || (given.shard.ep > 1 && !given.names_ep_rank)) {
+    fmt::print(stderr, "Covering every rank, which makes {} to tune; --tp-rank and --ep-rank choose one rank\n",
+               layers.size() == 1 ? "1 distinct layer" : fmt::format("{} distinct layers", layers.size()));
   }
   Json report = Json::array();
   std::string tables;

@@ -79,7 +79,16 @@ TEST_F(Cli, AnotherFormatDropsWhatBelongedToTheModelsOwn) {
   EXPECT_EQ(report("describe kimi-k2.5 --weights int8")["layers"][0]["group_size"], 128);
   EXPECT_EQ(report("describe llama4-scout --weights fp8_channel")["layers"][0]["transposed"], false);
   EXPECT_EQ(report("describe gpt-oss-20b --weights fp8_block")["layers"][0]["interleaved"], false);
-  EXPECT_EQ(report("describe qwen1.5-a2.7b --weights int4 --tp 4")["layers"][0]["shared_intermediate"], 0);
+  EXPECT_EQ(report("describe qwen1.5-a2.7b --weights int4 --group-size 32 --tp 4")["layers"][0]["shared_intermediate"],
+            0);
+  EXPECT_EQ(report("describe kimi-k2.5 --weights bf16")["layers"][0]["group_size"], 128);
+}
+
+TEST_F(Cli, AnotherActivationDropsWhatItDoesNotUse) {
+  EXPECT_EQ(report("describe deepseek-v4-flash --activation swiglu")["layers"][0]["activation_limit"], 7);
+  EXPECT_EQ(report("describe deepseek-v4-flash --activation swiglu_oai")["layers"][0]["activation_limit"], 10);
+  EXPECT_EQ(report("describe gpt-oss-20b --activation relu2")["layers"][0]["interleaved"], false);
+  EXPECT_THAT(run("describe qwen3-30b --activation-limit 10").err, HasSubstr("does not clamp"));
 }
 
 TEST_F(Cli, ErrorsGoToStandardErrorWithAStatus) {
@@ -129,6 +138,14 @@ TEST_F(Cli, TheSecondBuildCompilesNothing) {
   const json second = report(command + " --no-compile");
   EXPECT_EQ(second["compiled"], 0);
   EXPECT_EQ(second["cached"], first["compiled"]);
+}
+
+TEST_F(Cli, ABuildCoversEveryRankUnlessOneIsNamed) {
+  const std::string command =
+      "build --arch sm_90a --max-tokens 1 --cache cache --tp 4 --ep 2 --down-bias " + small_layer;
+  EXPECT_EQ(report(command)["specs"], 4);
+  EXPECT_EQ(report(command + " --no-compile --ep-rank 1")["specs"], 2);
+  EXPECT_EQ(report(command + " --no-compile --ep-rank 1 --tp-rank 3")["specs"], 1);
 }
 
 }  // namespace
