@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "codegen/shape.hpp"
 #include "codegen/spec.hpp"
 
 namespace moejit::codegen {
@@ -16,8 +17,6 @@ class Chooser {
   Chooser(const Spec& spec, const Target& target, int tokens, std::size_t wanted)
       : spec_(spec), target_(target), tokens_(tokens), wanted_(wanted) {
     if (tokens <= tokens_best_left_unsorted()) offer_few();
-    // Decoding 4-bit floats at the speed of memory takes more warps than the wgmma kernel has.
-    if (is_packed(spec) && !packing_of(spec).is_integer() && mean_rows() <= 4) offer_stream();
     offer_wgmma();
     offer_stream();
     offer_few();
@@ -85,15 +84,16 @@ class Chooser {
     }
   }
 
-  bool offer_wgmma_tile(int tokens, int rows, int stages, bool copies = false) {
+  [[nodiscard]] Config wgmma_config(int tokens, int rows, int stages, bool copies = false) const {
     const Tile tile{rows, is_bytewise(spec_) ? 128 : 64, stages, rows / 32};
-    return offer({Family::wgmma, tokens, tile, tile, copies});
+    return {Family::wgmma, tokens, tile, tile, copies};
   }
 
   /// A packed stage holds few bytes, so it takes all the stages that fit to keep memory busy.
-  void offer_deepest_wgmma_tile(int tokens, bool copies = false) {
+  void offer_deepest_wgmma_tile(int tokens, bool copies = false, int resident_blocks = 1) {
     for (int stages = 16; stages > 1; --stages) {
-      if (offer_wgmma_tile(tokens, 256, stages, copies)) return;
+      const Config config = wgmma_config(tokens, 256, stages, copies);
+      if (resident_wgmma_blocks(spec_, target_, config) == resident_blocks && offer(config)) return;
     }
   }
 
@@ -103,21 +103,24 @@ class Chooser {
     // A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
     const bool copy_pays = spec_.intermediate >= 4096 && mean_rows() > 256;
     if (is_bytewise(spec_)) {
-      if (mean_rows() <= 8) offer_wgmma_tile(16, 256, 6);
-      if (busy_rows() <= 32) offer_wgmma_tile(32, 256, 5);
-      for (const bool copies : {false, true}) offer_wgmma_tile(128, 256, 4, copies);
+      if (mean_rows() <= 8) offer(wgmma_config(16, 256, 6));
+      if (busy_rows() <= 32) offer(wgmma_config(32, 256, 5));
+      for (const bool copies : {false, true}) offer(wgmma_config(128, 256, 4, copies));
     } else if (is_packed(spec_)) {
       for (const int tokens : {16, 32, 48, 96}) {
-        if (busy_rows() <= tokens + 1 && tokens <= std::max(32.0, 2 * busy_rows())) offer_deepest_wgmma_tile(tokens);
+        if (busy_rows() > tokens + 1 || tokens > std::max(32.0, 2 * busy_rows())) continue;
+        // Few experts make few, long jobs, and two of those on one SM leave others idle.
+        if (local_experts(spec_) >= 32) offer_deepest_wgmma_tile(tokens, false, 2);
+        offer_deepest_wgmma_tile(tokens);
       }
       if (copy_pays) offer_deepest_wgmma_tile(160, true);
       offer_deepest_wgmma_tile(144);
       offer_deepest_wgmma_tile(160, true);
     } else {
-      if (busy_rows() <= 32) offer_wgmma_tile(32, 128, 6);
-      if (busy_rows() <= 96) offer_wgmma_tile(96, 128, 7);
-      for (const bool copies : {copy_pays, false, true}) offer_wgmma_tile(176, 256, 4, copies);
-      if (mean_rows() <= 256) offer_wgmma_tile(176, 128, 5);
+      if (busy_rows() <= 32) offer(wgmma_config(32, 128, 6));
+      if (busy_rows() <= 96) offer(wgmma_config(96, 128, 7));
+      for (const bool copies : {copy_pays, false, true}) offer(wgmma_config(176, 256, 4, copies));
+      if (mean_rows() <= 256) offer(wgmma_config(176, 128, 5));
     }
   }
 

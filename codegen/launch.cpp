@@ -76,7 +76,9 @@ int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens
       return ceil_div<int64_t>(int64_t{tokens} * ceil_div(spec.hidden, copy_run_columns), kernel.threads / 32);
     case Step::stream_up: return row_tiles * up;
     case Step::stream_down: return row_tiles * down;
-    case Step::wgmma: return std::min<int64_t>(row_tiles * (up + down), multiprocessors);
+    case Step::wgmma:
+      return std::min<int64_t>(row_tiles * (up + down),
+                               int64_t{multiprocessors} * resident_wgmma_blocks(spec, program.target, program.config));
     case Step::sum: break;
   }
   return ceil_div<int64_t>(int64_t{tokens} * spec.hidden / 8, kernel.threads);

@@ -10,6 +10,7 @@ namespace {
 // The byte counts mirror the kernels' `Shared` structs, which assert that they fit.
 constexpr int staging_bytes = 1024;
 constexpr int sorted_row_bytes = 8;
+constexpr int most_jobs = 4;
 
 int aligned(int bytes, int unit = 16) { return ceil_div(bytes, unit) * unit; }
 
@@ -52,7 +53,7 @@ Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& c
   Shape shape = gemm_shape(tile, config.tokens, 32 * tile.warps,
                            tile.warps * warp_bytes + experts * (config.tokens * sorted_row_bytes + 4) + 8 * slots + 4);
   // A block of the other kernel has to fit beside these.
-  const int registers = std::max(router_registers(spec), 64 + tile.rows + (!up && spec.down_bias ? spec.top_k : 0));
+  const int registers = std::max(router_registers(spec), 64 + tile.rows + (!up && spec.down_bias ? 2 * spec.top_k : 0));
   shape.resident_blocks = std::max(resident_blocks(target, shape.threads, shape.shared_bytes, registers),
                                    std::min(2, 65536 / (shape.threads * registers)));
   return shape;
@@ -71,17 +72,24 @@ Shape stream_shape(bool up, const Spec& spec, const Target& target, const Config
   return shape;
 }
 
-Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) {
+int wgmma_bytes(const Spec& spec, const Config& config, int jobs) {
   const Tile& tile = config.up;
   const int scale_bytes = is_bytewise(spec) ? 4 * (config.tokens + tile.rows / 64) : 0;
   const int ring_bytes = tile.stages * aligned(tile_bytes(spec, tile) + 128 * config.tokens + scale_bytes, 1024);
-  const int fixed_bytes = ring_bytes + tile.warps * staging_bytes + 16 * tile.stages + 32;
-  const int job_bytes = 48 + config.tokens * sorted_row_bytes;
-  const int jobs = std::clamp((target.shared_bytes() - fixed_bytes) / job_bytes, 2, 4);
-  Shape shape = gemm_shape(tile, config.tokens, 128 + 32 * tile.warps, fixed_bytes + jobs * job_bytes);
-  // The swizzle aligns the stages, and so the whole struct, to 1 KB.
-  if (spec.weights != WeightFormat::native) shape.shared_bytes = aligned(shape.shared_bytes, 1024);
-  shape.constants.insert(shape.constants.end(), {{"jobs", jobs}, {"copies_input", copies_input(spec, config)}});
+  const int bytes =
+      ring_bytes + tile.warps * staging_bytes + 16 * tile.stages + 32 + jobs * (48 + config.tokens * sorted_row_bytes);
+  // Padded stages align the whole struct to 1 KB.
+  return spec.weights == WeightFormat::native ? bytes : aligned(bytes, 1024);
+}
+
+Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) {
+  int jobs = most_jobs;
+  while (jobs > 2 && wgmma_bytes(spec, config, jobs) > target.shared_bytes()) --jobs;
+  Shape shape = gemm_shape(config.up, config.tokens, 128 + 32 * config.up.warps, wgmma_bytes(spec, config, jobs));
+  shape.resident_blocks = resident_wgmma_blocks(spec, target, config);
+  shape.constants.insert(
+      shape.constants.end(),
+      {{"jobs", jobs}, {"resident_blocks", shape.resident_blocks}, {"copies_input", copies_input(spec, config)}});
   return shape;
 }
 
@@ -95,6 +103,11 @@ Shape sort_shape(const Spec& spec) {
 }
 
 }  // namespace
+
+int resident_wgmma_blocks(const Spec& spec, const Target& target, const Config& config) {
+  if (!is_packed(spec) || config.up.warps != 8 || config.tokens > 32) return 1;
+  return resident_blocks(target, 384, wgmma_bytes(spec, config, most_jobs), 80);
+}
 
 bool copies_input(const Spec& spec, const Config& config) {
   if (quantizes_activations(spec, config)) return config.copies_input || spec.layout != Layout::tokens;

@@ -26,6 +26,10 @@ struct Shape {
 /// Into expert order: by choice, or because the up GEMM cannot read or gather it as it is.
 [[nodiscard]] bool copies_input(const Spec& spec, const Config& config);
 
+/// A warp decodes, multiplies and waits in turn. With few tokens, the warps of one block cannot keep up with memory so,
+/// and two blocks share an SM if their stages leave room.
+[[nodiscard]] int resident_wgmma_blocks(const Spec& spec, const Target& target, const Config& config);
+
 /// In launch order.
 [[nodiscard]] std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens);
 

@@ -37,6 +37,11 @@ class FewGemm {
     }
     if (ptx::ballot(repeated || expert_ < 0) != 0) return;
 
+    // The bias would otherwise queue behind the weights.
+    const Output mine = my_output();
+    if (ptx::thread_index() < 32 && G::has_bias(expert_, mine.column)) {
+      ptx::prefetch_to_l2(G::bias_address(args_, expert_, lane_index() % G::halves, mine.column));
+    }
     pieces_ = pieces_per_expert;
     MOEJIT_UNROLL
     for (int stage = 0; stage < stages; ++stage) {
@@ -47,7 +52,6 @@ class FewGemm {
       }
       copy_tokens(warp_index() + stage * warps, stage);
     }
-    const Output mine = my_output();
     const SortedRow use = mine.exists ? use_of(expert_, mine.token) : SortedRow{-1, 0.0F};
     float bias[2][2];
     MOEJIT_UNROLL
@@ -103,8 +107,7 @@ class FewGemm {
     if (!mine.exists) return;
     float results[2];
     MOEJIT_UNROLL
-    for (int i = 0; i < 2; ++i)
-      results[i] = sum_of(addends, mine.token, i) + total(mine.token, mine.column % tile_columns + i);
+    for (int i = 0; i < 2; ++i) results[i] = sum_of(addends, i) + total(mine.token, mine.column % tile_columns + i);
     store_pair(args_.output.data + mine.token * args_.output.stride + mine.column, results);
   }
 
@@ -290,6 +293,7 @@ class FewGemm {
   struct Addends {
     u32 residual;
     u32 biases[Layer::top_k];
+    float factors[Layer::top_k];
   };
 
   [[nodiscard]] MOEJIT_DEVICE Addends load_addends(const Output& mine) const {
@@ -300,21 +304,19 @@ class FewGemm {
       addends.residual = pair_at(residual.data + mine.token * residual.stride + mine.column);
     MOEJIT_UNROLL
     for (int choice = 0; G::biased && choice < Layer::top_k; ++choice) {
-      const int expert = shared_.slot_experts[mine.token * Layer::slots_per_token + choice];
-      addends.biases[choice] = pair_at(G::bias_address(args_, larger(expert, 0), 0, mine.column));
+      const int slot = mine.token * Layer::slots_per_token + choice;
+      const int expert = shared_.slot_experts[slot];
+      addends.biases[choice] = expert >= 0 ? pair_at(G::bias_address(args_, expert, 0, mine.column)) : 0;
+      addends.factors[choice] = expert >= 0 ? G::factor(expert, shared_.slot_weights[slot]) : 0.0F;
     }
     return addends;
   }
 
-  [[nodiscard]] MOEJIT_DEVICE float sum_of(const Addends& addends, int token, int which) const {
+  static MOEJIT_DEVICE float sum_of(const Addends& addends, int which) {
     float sum = element_of<Layer::dtype>(addends.residual, which);
     MOEJIT_UNROLL
     for (int choice = 0; G::biased && choice < Layer::top_k; ++choice) {
-      const int slot = token * Layer::slots_per_token + choice;
-      const int expert = shared_.slot_experts[slot];
-      const float weighted =
-          G::factor(expert, shared_.slot_weights[slot]) * element_of<Layer::dtype>(addends.biases[choice], which);
-      sum += expert >= 0 ? weighted : 0.0F;
+      sum += addends.factors[choice] * element_of<Layer::dtype>(addends.biases[choice], which);
     }
     return sum;
   }

@@ -41,7 +41,7 @@ class WgmmaLayer {
         fetch_weights(maps, shared.queue, ring);
       }
     } else {
-      if constexpr (multiplying_warps > 4) ptx::grow_registers<(504 - feeding_registers) / 2>();
+      if constexpr (multiplying_warps > 4) ptx::grow_registers<(all_registers - feeding_registers) / 2>();
       multiply_jobs(params, shared, ring, warp - 4);
     }
   }
@@ -57,7 +57,9 @@ class WgmmaLayer {
   static constexpr bool quantizes = is_bytewise(Layer::weights);
   static constexpr bool gathers = Layer::layout == Layout::tokens && !Shape::copies_input;
   static constexpr int token_threads = gathers ? 64 : quantizes ? 32 : 1;
-  static constexpr int feeding_registers = !gathers ? 40 : quantizes ? 56 : 72;
+  /// Of one thread in each of the three warpgroups.
+  static constexpr int all_registers = 3 * (65536 / 384 / Shape::resident_blocks / 8 * 8);
+  static constexpr int feeding_registers = Shape::resident_blocks > 1 ? 48 : !gathers ? 40 : quantizes ? 56 : 72;
 
   struct Shared {
     Stage stages[Shape::stages];
