@@ -68,6 +68,14 @@ TEST(Choice, WeightOnlyLayersNeverQuantizeActivations) {
   }
 }
 
+TEST(Choice, CallsWithFewActivationsKeep16BitsByDefault) {
+  constexpr Spec narrow{
+      .experts = 8, .top_k = 2, .hidden = 336, .intermediate = 240, .weights = WeightFormat::fp8_block};
+  for (const int tokens : token_ranges(256)) {
+    EXPECT_EQ(quantizes_activations(narrow, default_config(narrow, {90}, tokens)), tokens > 32) << tokens;
+  }
+}
+
 TEST(Spec, AValueThatWouldBeIgnoredIsRefused) {
   Spec spec = qwen;
   spec.activation_limit = 10;
