@@ -23,9 +23,6 @@ inline constexpr double row_tolerance = 0.006;
 inline constexpr Tolerance exact_tolerance{row_tolerance, row_tolerance};
 /// 8-bit activations, against `Activations::exact`. Nearly all of this is the quantising itself.
 inline constexpr Tolerance quantized_tolerance{0.10, 0.05};
-/// 8-bit activations, against `Activations::quantized`. What is left is the values that lie so near a rounding boundary
-/// that fp32 takes the other code; in a narrow expert one such value can be a few hundredths of a row.
-inline constexpr Tolerance same_quantizing_tolerance{0.04, 0.012};
 
 /// `dtype` is bf16 or fp16.
 [[nodiscard]] inline double to_double(std::uint16_t bits, DType dtype) {
