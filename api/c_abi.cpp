@@ -23,7 +23,7 @@ static_assert(static_cast<int>(LogLevel::info) == MOEJIT_LOG_INFO);
 static_assert(codegen::names<DType>.size() == MOEJIT_UINT8 + 1);
 static_assert(codegen::names<WeightFormat>.size() == MOEJIT_WEIGHTS_NVFP4 + 1);
 static_assert(codegen::names<Router>.size() == MOEJIT_ROUTER_SPARSEMIXER + 1);
-static_assert(codegen::names<Activation>.size() == MOEJIT_ACTIVATION_SILU + 1);
+static_assert(codegen::names<Activation>.size() == MOEJIT_ACTIVATION_NONE + 1);
 static_assert(codegen::names<Layout>.size() == MOEJIT_LAYOUT_BATCHED + 1);
 
 // Where it ended in the first release. This stays as it is when fields are added.

@@ -31,9 +31,12 @@ inline constexpr auto names<Router> = std::to_array<std::string_view>({"softmax"
 template <>
 inline constexpr auto names<Activation> = std::to_array<std::string_view>({"swiglu", "geglu_tanh", "swiglu_oai",
                                                                            "swiglu_clamp", "swiglu_step", "situ",
-                                                                           "relu2", "gelu", "gelu_tanh", "silu"});
+                                                                           "relu2", "gelu", "gelu_tanh", "silu",
+                                                                           "none"});
 template <>
 inline constexpr auto names<Layout> = std::to_array<std::string_view>({"tokens", "sorted", "batched"});
+template <>
+inline constexpr auto names<WeightLayout> = std::to_array<std::string_view>({"own", "marlin", "wna16"});
 
 template <class Enum>
 [[nodiscard]] constexpr bool is_known(Enum value) {
@@ -101,6 +104,9 @@ constexpr void for_each_field(AnySpec& spec, Visit visit) {
   visit("quantized_input", spec.quantized_input);
   visit("smoothing", spec.smoothing);
   visit("weight_only", spec.weight_only);
+  visit("gemm_only", spec.gemm_only);
+  visit("weight_layout", spec.weight_layout);
+  visit("indexed_groups", spec.indexed_groups);
 }
 
 }  // namespace moejit::codegen

@@ -32,6 +32,7 @@ Entry entry_of(Step step) {
 template <class Enum>
 constexpr std::string_view type_name = std::is_same_v<Enum, DType>          ? "DType"
                                        : std::is_same_v<Enum, WeightFormat> ? "WeightFormat"
+                                       : std::is_same_v<Enum, WeightLayout> ? "WeightLayout"
                                        : std::is_same_v<Enum, Router>       ? "Router"
                                        : std::is_same_v<Enum, Activation>   ? "Activation"
                                                                             : "Layout";

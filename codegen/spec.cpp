@@ -110,6 +110,35 @@ void check_format(const Spec& spec) {
           name_of(spec.scale_dtype));
 }
 
+void check_gemm_only(const Spec& spec) {
+  const auto only_if = [](std::string_view field, bool set, bool allowed, std::string_view need) {
+    require(!set || allowed, "{} is set, and needs {}", field, need);
+  };
+  const std::string_view layout = name_of(spec.weight_layout);
+  const bool foreign = spec.weight_layout != WeightLayout::own;
+  require(spec.gemm_only || spec.activation != Activation::none, "activation is none, which needs gemm_only");
+  require(!foreign || (spec.gemm_only && packing_of(spec).is_integer() && !is_gated(spec)),
+          "weight_layout is {}, which needs gemm_only, int4 or int8 weights and an activation without a gate", layout);
+  only_if("indexed_groups", spec.indexed_groups, spec.weight_layout == WeightLayout::marlin && spec.act_order,
+          "the marlin layout and act_order");
+  if (!spec.gemm_only) return;
+  require(spec.router == Spec{}.router, "router is {}, but gemm_only has no router", name_of(spec.router));
+  for (const auto& [field, set] : {std::pair{"hash_routing", spec.hash_routing},
+                                   {"routed_scale", spec.routed_scale != 1.0F},
+                                   {"down_bias", spec.down_bias},
+                                   {"shared_intermediate", spec.shared_intermediate > 0}}) {
+    only_if(field, set, false, "a whole layer, not gemm_only");
+  }
+  if (!foreign) return;
+  const bool marlin = spec.weight_layout == WeightLayout::marlin;
+  const int depth_unit = std::max(marlin ? 64 : 32, spec.indexed_groups ? 0 : spec.group_size);
+  require(spec.hidden % depth_unit == 0,
+          "hidden is {}; in the {} layout with group_size {} it must be a multiple of {}", spec.hidden, layout,
+          spec.group_size, depth_unit);
+  require(!marlin || spec.intermediate % 64 == 0, "intermediate is {}; the marlin layout needs a multiple of 64",
+          spec.intermediate);
+}
+
 /// Specs that make sense and that no kernel implements.
 void check_supported(const Spec& spec) {
   const auto refuse_if = [&](bool refused, std::string_view reason) {
@@ -150,6 +179,26 @@ void check_spec(const Spec& spec) {
   check_router(spec);
   check_sharding(spec);
   check_format(spec);
+  check_gemm_only(spec);
+}
+
+std::array<Spec, 2> grouped_gemms_of(const Spec& layer) {
+  Spec up{.experts = local_experts(layer), .top_k = 1, .dtype = layer.dtype, .weights = layer.weights};
+  up.activation = Activation::none;
+  up.layout = Layout::sorted;
+  up.gemm_only = true;
+  up.transposed = layer.transposed;
+  up.group_size = layer.group_size;
+  up.zero_points = layer.zero_points;
+  up.scale_dtype = layer.scale_dtype;
+  Spec down = up;
+  up.hidden = layer.hidden;
+  up.intermediate = layer.intermediate * (is_gated(layer) ? 2 : 1);
+  up.gate_up_bias = layer.gate_up_bias;
+  down.hidden = layer.intermediate;
+  down.intermediate = layer.hidden;
+  down.gate_up_bias = layer.down_bias;
+  return {up, down};
 }
 
 void check_buildable(const Spec& spec, int max_tokens) {

@@ -1,6 +1,7 @@
 // What follows from a Spec, and whether it can be built.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "moejit/spec.hpp"
@@ -19,6 +20,9 @@ inline constexpr int max_plan_tokens = 1 << 22;
 void check_spec(const Spec& spec);
 /// The same, and also for a spec that no kernel implements or a token count past the limit.
 void check_buildable(const Spec& spec, int max_tokens);
+
+/// The layer's two GEMMs as stand-alone ops on rows in expert order, without the activation between them.
+[[nodiscard]] std::array<Spec, 2> grouped_gemms_of(const Spec& layer);
 
 [[nodiscard]] constexpr bool is_gated(const Spec& spec) { return spec.activation < Activation::relu2; }
 

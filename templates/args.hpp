@@ -34,6 +34,24 @@ struct WeightScales {
   const float* down;
 };
 
+/// Slots listed by expert, in blocks of `block_rows` entries, as an align op leaves them. An entry that is no slot is
+/// padding, and a block whose expert is not a local one is skipped.
+struct SlotBlocks {
+  const int* slots;    // [entries]
+  const int* experts;  // [ceil(entries / block_rows)], local ids
+  const int* used;     // Optional, one value: how many of the entries count
+  int entries;
+  int block_rows;
+};
+
+/// What another library's layout keeps apart from the codes. All are contiguous and 16-byte aligned.
+struct GroupTerms {
+  const u16* scales;  // marlin: [E, groups, N]; wna16: [E, N, groups]
+  const void* zeros;  // marlin: [E, groups, N x bits / 32] words; wna16: [E, N x bits / 8, groups] bytes
+  const int* index;   // indexed_groups: [E, K], the group of each packed column; any other value reads as group 0
+  int groups;
+};
+
 /// A tensor that is absent has a null pointer. E is the number of local experts, except where it says "all".
 struct Args {
   int tokens;     // Input rows; in the batched layout, E x batch_rows
@@ -76,6 +94,12 @@ struct Args {
   // Optional outputs: the router's choice, best first, before any expert map.
   Table chosen_ids;      // [T, k], integers
   Table chosen_weights;  // [T, k], fp32
+
+  // A GEMM alone has [T x k, N] for its output, and `weights` are optional. In the tokens layout it takes `ids` or
+  // `blocks`, and the row of a skipped slot becomes zeros.
+  SlotBlocks blocks;
+  const int* output_rows;  // Sorted layout, optional: [rows]. Where each row is stored; any other value drops it
+  GroupTerms group_terms;
 };
 
 /// One slot (a token and one of its choices) in expert order.

@@ -73,10 +73,13 @@ enum moejit_activation {
   MOEJIT_ACTIVATION_RELU2,
   MOEJIT_ACTIVATION_GELU,
   MOEJIT_ACTIVATION_GELU_TANH,
-  MOEJIT_ACTIVATION_SILU
+  MOEJIT_ACTIVATION_SILU,
+  MOEJIT_ACTIVATION_NONE
 };
 
 enum moejit_layout { MOEJIT_LAYOUT_TOKENS, MOEJIT_LAYOUT_SORTED, MOEJIT_LAYOUT_BATCHED };
+
+enum moejit_weight_layout { MOEJIT_WEIGHT_LAYOUT_OWN, MOEJIT_WEIGHT_LAYOUT_MARLIN, MOEJIT_WEIGHT_LAYOUT_WNA16 };
 
 /* One layer. The fields are those of moejit::Spec, which spec.hpp explains; a flag is 0 or 1. */
 typedef struct moejit_spec {
@@ -100,6 +103,9 @@ typedef struct moejit_spec {
   int32_t group_size, zero_points;
   int32_t scale_dtype; /* moejit_dtype */
   int32_t act_order, static_scales, quantized_input, smoothing, weight_only;
+  int32_t gemm_only;
+  int32_t weight_layout; /* moejit_weight_layout */
+  int32_t indexed_groups;
 } moejit_spec;
 
 typedef enum moejit_log_level { MOEJIT_LOG_WARNING, MOEJIT_LOG_INFO } moejit_log_level;
@@ -175,6 +181,21 @@ typedef struct moejit_args {
   moejit_tensor input_scales; /* quantized_input without static_scales: [T, ceil(H / 128)] for fp8_block, else [T] */
   moejit_tensor smoothing;    /* [E, I] */
   moejit_tensor input_order;  /* act_order: [E, H], int32, from the import call */
+
+  /* A GEMM alone (gemm_only), with K = hidden and N = intermediate. Its weights are `gate_up`, with that tensor's bias
+   * and scales. The output is [T x k, N] or [T, k, N], and `weights` are optional. In the tokens layout the slots'
+   * experts come from `ids`, or else from the next four, and the row of a skipped slot becomes zeros. */
+  moejit_tensor sorted_slots;  /* [entries], int32: blocks of one expert's slots; any other value is padding */
+  moejit_tensor block_experts; /* [at least ceil(entries / block_rows)], int32: local ids; any other skips the block */
+  moejit_tensor used_entries;  /* Optional, [1], int32: how many of the entries count */
+  int32_t block_rows;
+  moejit_tensor output_rows; /* Sorted layout, optional, [rows], int32: where each row is stored */
+
+  /* A weight_layout other than our own, with b bits a weight and `groups` along K. The scales have scale_dtype.
+   *   marlin  gate_up int32 [E, K / 16, N x b / 2], scales [E, groups, N], zeros int32 [E, groups, N x b / 32]
+   *   wna16   gate_up uint8 [E, N, K x b / 8], scales [E, N, groups], zeros uint8 [E, N x b / 8, groups] */
+  moejit_tensor group_scales, group_zeros;
+  moejit_tensor group_index; /* indexed_groups: [E, K], int32 */
 } moejit_args;
 
 /* What making a plan, or building a cache, took. */

@@ -76,6 +76,7 @@ To convert_spec(To to, const From& from) {
   MOEJIT_COPY(batch_invariant);
   MOEJIT_COPY(group_size), MOEJIT_COPY(zero_points), MOEJIT_COPY(scale_dtype), MOEJIT_COPY(act_order);
   MOEJIT_COPY(static_scales), MOEJIT_COPY(quantized_input), MOEJIT_COPY(smoothing), MOEJIT_COPY(weight_only);
+  MOEJIT_COPY(gemm_only), MOEJIT_COPY(weight_layout), MOEJIT_COPY(indexed_groups);
 #undef MOEJIT_COPY
   return to;
 }

@@ -45,6 +45,7 @@ enum class Activation : std::int32_t {
   gelu,
   gelu_tanh,
   silu,
+  none,  ///< Only with `gemm_only`
 };
 
 /// How the input rows arrive. In `sorted` and `batched` each row is already with its one expert, and the output has the
@@ -53,6 +54,13 @@ enum class Layout : std::int32_t {
   tokens,   ///< [T, H], with logits or with ids and weights
   sorted,   ///< [rows, H] in expert order, with a count for each expert on the device
   batched,  ///< [E, max rows, H], with a count for each expert on the device
+};
+
+/// How int4 and int8 weights lie in memory. Only a `gemm_only` Spec reads another library's layout.
+enum class WeightLayout : std::int32_t {
+  own,     ///< From an import call
+  marlin,  ///< vLLM's Marlin kernels', with their permuted scales and zeros
+  wna16,   ///< vLLM's moe_wna16: rows of bytes
 };
 
 struct Spec {
@@ -98,6 +106,12 @@ struct Spec {
   bool quantized_input = false;     ///< FP8 and int8_w8a8: the input arrives in 8 bits, with its scales
   bool smoothing = false;           ///< int8_w8a8: a scale for each expert and column multiplies the activations
   bool weight_only = false;  ///< FP8 and int8_w8a8: activations keep 16 bits, which is slower with many rows an expert
+
+  /// A grouped GEMM alone: the layer ends after its first GEMM and activation, and has no router. K is `hidden` and N
+  /// is `intermediate`. Each slot has an output row, which its weight multiplies last.
+  bool gemm_only = false;
+  WeightLayout weight_layout = WeightLayout::own;
+  bool indexed_groups = false;  ///< marlin with act_order: each column of K names its group, as in a shard of K
 
   friend bool operator==(const Spec&, const Spec&) = default;
 };

@@ -3,6 +3,7 @@
 // The order within an expert varies from run to run, and no output depends on it.
 #pragma once
 
+#include "parts/prefix_sum.hpp"
 #include "parts/router.hpp"
 
 namespace moejit::device {
@@ -114,39 +115,12 @@ class Sorter {
     params_.scratch.slot_ranks[slot] = {expert < 0 ? 0 : ptx::atomic_add(&shared_.counts[expert], 1), weight};
   }
 
-  /// One warp's exclusive prefix sum over the experts, which stops growing at `most`. Returns the total.
-  template <class SizeOf>
-  static MOEJIT_DEVICE int scan(int* starts, int most, SizeOf size_of) {
-    constexpr int per_lane = ceil_div(experts, 32);
-    const int first = lane_index() * per_lane;
-    int sizes[per_lane];
-    int end = 0;
-    MOEJIT_UNROLL
-    for (int i = 0; i < per_lane; ++i) {
-      sizes[i] = first + i < experts ? size_of(first + i) : 0;
-      end = smaller(end + sizes[i], most);
-    }
-    MOEJIT_UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = ptx::shuffle(end, larger(lane_index() - distance, 0));
-      if (lane_index() >= distance) end = smaller(end + before, most);
-    }
-    int start = ptx::shuffle(end, larger(lane_index() - 1, 0));
-    if (lane_index() == 0) start = 0;
-    MOEJIT_UNROLL
-    for (int i = 0; i < per_lane; ++i) {
-      if (first + i < experts) starts[first + i] = start;
-      start = smaller(start + sizes[i], most);
-    }
-    return ptx::shuffle(end, 31);
-  }
-
   MOEJIT_DEVICE void lay_out_experts() {
     const int slots = params_.args.tokens * Layer::slots_per_token;
-    scan(shared_.first_row, slots, [&](int expert) {
+    prefix_sum<experts>(shared_.first_row, slots, [&](int expert) {
       return Layer::layout == Layout::batched ? params_.args.batch_rows : shared_.counts[expert];
     });
-    const int tiles = scan(shared_.first_tile, slots, [&](int expert) {
+    const int tiles = prefix_sum<experts>(shared_.first_tile, slots, [&](int expert) {
       // A caller's counts may claim more rows than there are.
       if (Layer::layout == Layout::sorted) {
         shared_.counts[expert] = smaller(shared_.counts[expert], slots - shared_.first_row[expert]);

@@ -35,9 +35,10 @@ MOEJIT_DEVICE float activate(float x, float up) {
     case Activation::relu2: return larger_or_nan(x, 0.0F) * x;
     case Activation::gelu: return 0.5F * x * (1.0F + erff(x * 0.7071067811865476F));
     case Activation::gelu_tanh: return gelu_tanh(x);
-    case Activation::silu: break;
+    case Activation::silu: return silu(x);
+    case Activation::none: break;
   }
-  return silu(x);
+  return x;
 }
 
 }  // namespace moejit::device

@@ -23,9 +23,23 @@ enum class Router {
   sparsemixer,
 };
 
-enum class Activation { swiglu, geglu_tanh, swiglu_oai, swiglu_clamp, swiglu_step, situ, relu2, gelu, gelu_tanh, silu };
+enum class Activation {
+  swiglu,
+  geglu_tanh,
+  swiglu_oai,
+  swiglu_clamp,
+  swiglu_step,
+  situ,
+  relu2,
+  gelu,
+  gelu_tanh,
+  silu,
+  none
+};
 
 enum class Layout { tokens, sorted, batched };
+
+enum class WeightLayout { own, marlin, wna16 };
 
 template <class Layer>
 constexpr bool weighs_input = Layer::router == Router::sigmoid_on_input;
