@@ -27,7 +27,7 @@ function(moejit_module name)
   target_link_libraries(moejit_${name} PUBLIC ${module_USES})
 endfunction()
 
-foreach(folder codegen cache reference models runtime tuning importing api cli bench examples)
+foreach(folder codegen cache reference models runtime tuning importing ops api cli bench examples)
   if(EXISTS "${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt")
     add_subdirectory(${folder})
   endif()
