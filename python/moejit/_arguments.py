@@ -1,0 +1,100 @@
+"""What describes a layer, and its translation into an op's signature."""
+
+from collections.abc import Mapping
+from typing import Literal, TypedDict
+
+import torch
+from torch import Tensor
+
+WeightFormat = Literal[
+    "native", "fp8_tensor", "fp8_channel", "fp8_block", "int8", "int8_w8a8", "int4", "mxfp4", "nvfp4"
+]
+Router = Literal[
+    "softmax",
+    "topk_then_softmax",
+    "softmax_group_max",
+    "sigmoid_grouped",
+    "sigmoid_bias",
+    "sqrtsoftplus",
+    "softmax_bias",
+    "sigmoid_on_input",
+    "gemma4",
+    "sparsemixer",
+]
+Activation = Literal[
+    "swiglu", "geglu_tanh", "swiglu_oai", "swiglu_clamp", "swiglu_step", "situ", "relu2", "gelu", "gelu_tanh", "silu"
+]
+
+
+class Settings(TypedDict, total=False):
+    """The Spec's fields, with the meanings and defaults of docs/spec.md.
+
+    Sizes are read from the tensors. Only these cannot be: `top_k` for a call with logits; `experts` where a rank holds
+    the range from `first_expert` and gets ids; and the two widths of packed weights.
+    """
+
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    shared_intermediate: int
+    weights: WeightFormat
+    router: Router
+    renormalize: bool
+    routed_scale: float
+    groups: int
+    top_groups: int
+    norm_floor: float
+    jitter: float
+    activation: Activation
+    activation_limit: float
+    activation_alpha: float
+    interleaved: bool
+    transposed: bool
+    first_expert: int
+    layout: Literal["tokens", "sorted", "batched"]
+    batch_invariant: bool
+    group_size: int
+    zero_points: bool
+    scale_dtype: torch.dtype
+    weight_only: bool
+
+
+class LayerArguments(Settings, total=False):
+    """The settings, and a layer's other tensors. Each tensor turns on the Spec's field for it; None is left out."""
+
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    shared_gate_up: Tensor | None
+    shared_down: Tensor | None
+    shared_gate: Tensor | None
+    selection_bias: Tensor | None
+    expert_scales: Tensor | None
+    hash_table: Tensor | None
+    expert_map: Tensor | None
+    gate_up_scales: Tensor | None
+    down_scales: Tensor | None
+    shared_gate_up_scales: Tensor | None
+    shared_down_scales: Tensor | None
+    input_scale: Tensor | None
+    activation_scale: Tensor | None
+    smoothing: Tensor | None
+    input_order: Tensor | None
+
+
+_DTYPE_NAMES: dict[object, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def describe(arguments: Mapping[str, object]) -> tuple[list[Tensor], str]:
+    """The tensors, and their part of a signature: a name for each tensor, in order, and name=value for the rest."""
+    tensors = []
+    signature = ""
+    for name, value in arguments.items():
+        if value is None:
+            continue
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            signature += name + ","
+        else:
+            signature += f"{name}={_DTYPE_NAMES.get(value, value)},"
+    return tensors, signature

@@ -1,0 +1,121 @@
+"""The fused layer, as a module and as a function. Every line here is paid for in each eager call."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from moejit._arguments import LayerArguments, describe
+from moejit._library import ops
+
+_layer = ops.layer.default
+_layer_out = ops.layer_out.default
+
+
+class _WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, signature: str, x: Tensor, *tensors: Tensor) -> Tensor:
+        return _layer(x, tensors, signature)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise NotImplementedError("moejit is for inference and has no gradients; call it under torch.no_grad()")
+
+
+def _run(x: Tensor, tensors: list[Tensor], signature: str, outputs: list[Tensor] | None) -> Tensor:
+    if torch.is_grad_enabled():
+        for tensor in (x, *tensors):
+            if tensor.requires_grad:
+                if outputs is None:
+                    return _WithoutBackward.apply(signature, x, *tensors)
+                raise NotImplementedError("moejit has no gradients; with `out`, call it under torch.no_grad()")
+    if outputs is None:
+        return _layer(x, tensors, signature)
+    _layer_out(x, tensors, outputs, signature)
+    return outputs[0]
+
+
+class MoeLayer(torch.nn.Module):
+    """Routing, the experts and their sum, on weights that stay where they are.
+
+        layer = moejit.MoeLayer(w13, w2, top_k=8)  # [E, 2I, H] with the gate first, and [E, H, I]
+        y = layer(x, router_logits)
+
+    The tensors become buffers that share the given memory. The first call compiles or loads, and tunes, a plan, which
+    the process keeps for every layer of the same Spec.
+    """
+
+    def __init__(self, gate_up: Tensor, down: Tensor, **arguments: Unpack[LayerArguments]) -> None:
+        super().__init__()
+        named = {"gate_up": gate_up, "down": down, **arguments}
+        for name, value in named.items():
+            if isinstance(value, Tensor):
+                self.register_buffer(name, value.detach())
+        self.signature = describe(named)[1]
+
+    def extra_repr(self) -> str:
+        return self.signature.rstrip(",").replace(",", ", ")
+
+    def forward(
+        self,
+        x: Tensor,
+        logits: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+        chosen_ids: Tensor | None = None,
+        chosen_weights: Tensor | None = None,
+        **tensors: Tensor | None,
+    ) -> Tensor:
+        """Runs `x` [T, H] on the current stream, and returns `out` or a new tensor like `x`.
+
+        Give `logits` [T, experts], or else `ids` and `weights` [T, k]. The other keywords are the tensors of
+        docs/spec.md that change with each call: `residual`, `token_ids`, `counts` and `input_scales`. `chosen_ids` and
+        `chosen_weights` [T, k] receive the router's choice. `out` may be the residual but not `x`, and an 8-bit `x`
+        needs it.
+        """
+        inputs: list[Any] = list(self._buffers.values())
+        signature = self.signature
+        if logits is not None:
+            inputs.append(logits)
+            signature += "logits,"
+        if tensors:
+            more, names = describe(tensors)
+            inputs += more
+            signature += names
+        if out is None and chosen_ids is None and chosen_weights is None:
+            return _run(x, inputs, signature, None)
+        output = x.new_empty(x.shape) if out is None else out
+        outputs, names = describe({"output": output, "chosen_ids": chosen_ids, "chosen_weights": chosen_weights})
+        return _run(x, inputs, signature + names, outputs)
+
+
+def fused_experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    out: Tensor | None = None,
+    residual: Tensor | None = None,
+    input_scales: Tensor | None = None,
+    **arguments: Unpack[LayerArguments],
+) -> Tensor:
+    """The experts that `topk_ids` [T, k] names, on `x` [T, H], summed with `topk_weights` [T, k].
+
+    `gate_up` is [E, 2I, H] with the gate first, and `down` is [E, H, I]. An id outside the experts skips its slot. The
+    result is `out` or a new tensor like `x`. `out` may be `residual` but not `x`, and an 8-bit `x` needs it.
+    The first call for a Spec makes a plan, which the process keeps.
+
+        y = moejit.fused_experts(x, w13, w2, w, ids, weights="fp8_block", gate_up_scales=s13, down_scales=s2)
+    """
+    tensors = [gate_up, down, topk_weights, topk_ids]
+    signature = "gate_up,down,weights,ids,"
+    if arguments or residual is not None or input_scales is not None:
+        more, names = describe({"residual": residual, "input_scales": input_scales, **arguments})
+        tensors += more
+        signature += names
+    if out is None:
+        return _run(x, tensors, signature, None)
+    return _run(x, tensors, signature + "output,", [out])
