@@ -81,10 +81,32 @@ std::string cubin_key(std::string_view text, std::span<const std::string> option
   return cache::digest(parts);
 }
 
-Compiler::Compiler(Settings settings, const codegen::Target& target, int driver_version)
+std::string flags_of(const Spec& spec) {
+  const auto all_flags = [](const Spec& any) {
+    std::vector<std::string> flags;
+    codegen::for_each_field(any, [&]<class T>(std::string name, const T& value) {
+      std::ranges::replace(name, '_', '-');
+      if constexpr (std::is_same_v<T, bool>) {
+        flags.push_back((value ? "--" : "--no-") + name);
+      } else if constexpr (std::is_enum_v<T>) {
+        flags.push_back(fmt::format("--{} {}", name, codegen::name_of(value)));
+      } else {
+        flags.push_back(fmt::format("--{} {}", name, value));
+      }
+    });
+    return flags;
+  };
+  const std::vector<std::string> defaults = all_flags(Spec{});
+  std::vector<std::string> flags = all_flags(spec);
+  std::erase_if(flags, [&](const std::string& flag) { return std::ranges::count(defaults, flag) > 0; });
+  return fmt::to_string(fmt::join(flags, " "));
+}
+
+Compiler::Compiler(Settings settings, const codegen::Target& target, int driver_version, std::string build_flags)
     : settings_(with_serial_log(std::move(settings))),
       target_(target),
       driver_version_(driver_version),
+      build_flags_(std::move(build_flags)),
       options_(codegen::compile_options(target)),
       store_(settings_.cache, settings_.log) {}
 

@@ -28,6 +28,9 @@ using SharedCubin = std::shared_ptr<const Cubin>;
 [[nodiscard]] std::string cubin_key(std::string_view text, std::span<const std::string> options,
                                     std::string_view headers_digest);
 
+/// The flags that make `moejit build` take exactly this Spec.
+[[nodiscard]] std::string flags_of(const Spec& spec);
+
 /// Safe to share between threads.
 class Compiler {
  public:
@@ -46,8 +49,9 @@ class Compiler {
     std::exception_ptr error;
   };
 
-  /// Pass `driver().version` when the cubins are to be loaded in this process.
-  Compiler(Settings settings, const codegen::Target& target, int driver_version = 0);
+  /// Pass `driver().version` when the cubins are to be loaded in this process. A miss names the `moejit build`
+  /// command that mends it, of which `build_flags` are all but the target's.
+  Compiler(Settings settings, const codegen::Target& target, int driver_version = 0, std::string build_flags = "MODEL");
 
   /// One cubin for each source, all of them kept in the writable cache. Throws the first Failure.
   std::vector<SharedCubin> cubins(std::span<const Source> sources);
@@ -81,6 +85,7 @@ class Compiler {
   Settings settings_;
   codegen::Target target_;
   int driver_version_;
+  std::string build_flags_;
   std::vector<std::string> options_;
   cache::Store store_;
 
