@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -8,9 +9,16 @@
 
 namespace moejit::runtime {
 
+/// What a plan runs at each token count.
+using Configs = std::vector<codegen::Config>;
+
+/// The index of the config, and so of the program from `generate_ranges`, that serves this many tokens.
+[[nodiscard]] inline std::size_t range_of(const Configs& /*configs*/, int tokens) {
+  return std::bit_width(static_cast<unsigned>(tokens - 1));
+}
+
 /// One for each of `codegen::token_ranges(max_tokens)`.
-[[nodiscard]] std::vector<codegen::Config> default_configs(const Spec& spec, const codegen::Target& target,
-                                                           int max_tokens);
+[[nodiscard]] Configs default_configs(const Spec& spec, const codegen::Target& target, int max_tokens);
 [[nodiscard]] std::vector<codegen::Program> generate_ranges(const Spec& spec, const codegen::Target& target,
                                                             int max_tokens, std::span<const codegen::Config> configs);
 
