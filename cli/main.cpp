@@ -5,6 +5,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/gpu_commands.hpp"
+#include "cli/tune_layers.hpp"
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
 
@@ -43,15 +44,20 @@ CLI::Option* add_field(CLI::App& command, const std::string& field, std::map<std
       ->type_name(std::is_enum_v<T> ? "NAME" : "NUMBER");
 }
 
-void add_model(CLI::App& command, ModelOptions& model, int most_models = 1) {
+/// `Ranks` is one count or a list of them.
+template <class Ranks>
+void add_models(CLI::App& command, ModelOptions& model, int most_models, Ranks& tp, Ranks& ep) {
   command.add_option("MODEL", model.names, "A preset, a config.json or its folder; or none, with the layer's flags")
       ->expected(1, most_models)
       ->allow_extra_args(most_models > 1);
   const std::string sharding = "Sharding";
   const std::string which = "Which of them; by default all for build and tune, and otherwise 0";
-  command.add_option("--tp", model.shard.tp, "Tensor-parallel ranks, which slice each expert")->group(sharding);
-  command.add_option("--ep", model.shard.ep, "Expert-parallel ranks, which each take a range of experts")
-      ->group(sharding);
+  for (CLI::Option* ranks :
+       {command.add_option("--tp", tp, "Tensor-parallel ranks, which slice each expert"),
+        command.add_option("--ep", ep, "Expert-parallel ranks, which each take a range of experts")}) {
+    ranks->group(sharding);
+    if (most_models > 1) ranks->delimiter(',')->allow_extra_args(false)->type_name("N,N");
+  }
   command.add_option("--tp-rank", model.shard.tp_rank, which)
       ->each([&model](const std::string&) { model.names_tp_rank = true; })
       ->group(sharding);
@@ -63,6 +69,15 @@ void add_model(CLI::App& command, ModelOptions& model, int most_models = 1) {
     add_field<T>(command, std::string(field), model.fields)->group("The layer (each replaces MODEL's value)");
   });
   command.footer(fmt::format("Presets: {}", fmt::join(models::preset_names(), ", ")));
+}
+
+void add_model(CLI::App& command, ModelOptions& model) {
+  add_models(command, model, /*most_models=*/1, model.shard.tp, model.shard.ep);
+}
+
+void add_model_set(CLI::App& command, ModelSet& models) {
+  add_models(command, models.model, /*most_models=*/256, models.tp, models.ep);
+  command.add_option("--max-tokens", models.max_tokens, "The most tokens in a call")->capture_default_str();
 }
 
 void add_portable(CLI::App& command, bool& portable) {
@@ -127,7 +142,7 @@ void add_run(CLI::App& app) {
 
 void add_tune(CLI::App& app) {
   auto [command, options] = add_command(app, "tune", "Search for the fastest kernels and store them", tune);
-  add_model(command, options.model, /*most_models=*/256);
+  add_model(command, options.model);
   command.add_option("--budget", options.budget, "Seconds for each distinct layer")->capture_default_str();
   command.add_option("--max-tokens", options.max_tokens, "The most tokens in a call")->capture_default_str();
   add_kernel_options(command, options.kernels);

@@ -18,15 +18,12 @@ struct RecordSubject {
   std::filesystem::path file;  ///< Where it belongs, relative to a cache's folder
   std::optional<Spec> spec;    ///< Empty if it has a field or a value that only a later release knows
   codegen::Target target;
-  int tokens = 0;  ///< The upper end of its range
+  int tokens = 0;      ///< The upper end of its range
+  bool tried = false;  ///< False for a range that got no time, whose record only says not to search again
 };
 
 /// Throws a Failure that gives the reason, but no file name, for bytes that are oversized, truncated, corrupt or of a
 /// newer format. A config that this release lacks is no fault.
 [[nodiscard]] RecordSubject check_record(std::string_view bytes);
-
-/// Whether a record that passed `check_record` is to replace the file in its place: yes if that is damaged or comes
-/// from a search of fewer candidates, and never if it is of a newer format.
-[[nodiscard]] bool should_replace_record(std::string_view present, std::string_view incoming);
 
 }  // namespace moejit::tuning
