@@ -17,11 +17,8 @@ class Chooser {
   Chooser(const Spec& spec, const Target& target, int tokens, std::size_t wanted)
       : spec_(spec), target_(target), tokens_(tokens), wanted_(wanted) {
     if (tokens <= tokens_best_left_unsorted()) offer_few();
-    if (is_bytewise(spec) && !averages_out_rounding()) {
-      offer_few();
-      offer_stream();
-    }
     offer_wgmma();
+    if (configs_.empty() && target.has_wgmma() && !spec.weight_only) offer_few();
     offer_stream();
     offer_few();
   }
@@ -53,12 +50,6 @@ class Chooser {
 
   /// What few experts exceed under even routing. A second tile would read an expert's weights again.
   [[nodiscard]] double busy_rows() const { return std::min<double>(tokens_, mean_rows() + 3 * std::sqrt(mean_rows())); }
-
-  /// Rounding to 8 bits costs about 0.045 of an output, and by chance over 0.05 where the range's smallest call has few
-  /// activations. Those calls keep 16 bits.
-  [[nodiscard]] bool averages_out_rounding() const {
-    return std::int64_t{tokens_ / 2 + 1} * spec_.top_k * spec_.intermediate >= 8192;
-  }
 
   /// The few-token kernels save about 5 us, and then stream more slowly where they decode, read narrow strips, or have
   /// too few down blocks to fill the GPU.
@@ -124,7 +115,8 @@ class Chooser {
         offer_deepest_wgmma_tile(tokens);
       }
       if (copy_pays) offer_deepest_wgmma_tile(160, true);
-      offer_deepest_wgmma_tile(144);
+      if (spec_.layout != Layout::tokens) offer_deepest_wgmma_tile(160);
+      offer_deepest_wgmma_tile(spec_.weight_layout == WeightLayout::own ? 144 : 128);
       offer_deepest_wgmma_tile(160, true);
     } else {
       if (busy_rows() <= 32) offer(wgmma_config(32, 128, 6));

@@ -19,7 +19,8 @@ bool is_power_of_two_in(int value, int least, int most) {
 bool is_multiple_in(int value, int unit, int most) { return value >= unit && value <= most && value % unit == 0; }
 
 Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
-  if (spec.layout != Layout::tokens) return "the few-token kernels need the tokens layout";
+  if (spec.layout != Layout::tokens || spec.gemm_only)
+    return "the few-token kernels run whole layers, in the tokens layout";
   if (copies_input(spec, config)) return "the few-token kernels read the input as it is";
   if (is_packed(spec) && is_gated(spec) && config.up.rows < 32) return "packed gate and up rows come 16 at a time";
   if (spec.router == Router::sigmoid_on_input && spec.top_k > 1) {
@@ -45,6 +46,7 @@ Reason why_not_stream(const Spec& spec, const Config& config) {
         !is_power_of_two_in(tile.warps, 1, 8) || tile.stages < 2 || tile.stages > 16) {
       return "rows and depth must be 32-256 and warps 1-8, all powers of two, with 2-16 stages";
     }
+    if (spec.weight_layout == WeightLayout::marlin && tile.rows < 64) return "Marlin's columns come 64 at a time";
     const int rows = tile.rows * token_warps(config);
     if (tile.warps < token_warps(config) || (rows != 32 * tile.warps && rows != 64 * tile.warps)) {
       return "each warp must have 32 or 64 rows";
@@ -57,20 +59,35 @@ Reason why_not_stream(const Spec& spec, const Config& config) {
   return {};
 }
 
-Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& config) {
+/// Rounding to 8 bits costs about 0.045 of an output, and by chance over 0.05 where the range's smallest call has few
+/// activations. A batch-invariant layer must treat those calls like the others, and a GEMM alone rounds only once.
+bool averages_out_rounding(const Spec& spec, int tokens) {
+  return spec.batch_invariant || spec.gemm_only ||
+         std::int64_t{tokens / 2 + 1} * spec.top_k * spec.intermediate >= 8192;
+}
+
+Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& config, int tokens) {
   const Tile& tile = config.up;
   if (!target.has_wgmma()) return fmt::format("{} has no wgmma", target.arch());
   if (spec.weight_only) return "weight_only is set, and wgmma would quantise the activations";
+  if (spec.indexed_groups) return "wgmma has no registers to spare for indexed_groups";
+  if (is_bytewise(spec) && !averages_out_rounding(spec, tokens))
+    return "so few activations would not average out their rounding to 8 bits";
   if (config.down != tile) return "one kernel runs both GEMMs, so their tiles must be equal";
   // Registers bound it: beside the sums, 8-bit weights need a block's product and packed ones their fragments.
-  const int most_tokens = is_bytewise(spec) ? 128 : !is_packed(spec) ? 176 : copies_input(spec, config) ? 160 : 144;
+  const int most_tokens = is_bytewise(spec)                                             ? 128
+                          : !is_packed(spec)                                            ? 176
+                          : spec.weight_layout != WeightLayout::own                     ? 128
+                          : spec.layout != Layout::tokens || copies_input(spec, config) ? 160
+                                                                                        : 144;
   if (!is_multiple_in(config.tokens, 16, most_tokens))
     return fmt::format("tokens must be a multiple of 16 up to {}", most_tokens);
   if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.stages < 2 || tile.stages > 16) {
     return "rows must be 128 or 256, with a warp for each 32 and 2-16 stages";
   }
   if (tile.depth != (is_bytewise(spec) ? 128 : 64)) return "the depth must be 128 bytes of tokens";
-  if (is_bytewise(spec) && is_gated(spec) && tile.rows < 256) return "a tile must make all 128 columns of a scale";
+  if (is_bytewise(spec) && is_gated(spec) && !spec.gemm_only && tile.rows < 256)
+    return "a tile must make all 128 columns of a scale";
   return {};
 }
 
@@ -102,7 +119,8 @@ std::optional<Config> parse_config(std::string_view text) {
 
 Reason why_illegal(const Spec& spec, const Target& target, const Config& config, int tokens) {
   // Within one of these families every tile adds up K in the same order, so all its configs give the same bits.
-  const Family invariant_family = target.has_wgmma() && !spec.weight_only ? Family::wgmma : Family::stream;
+  const Family invariant_family =
+      target.has_wgmma() && !spec.weight_only && !spec.indexed_groups ? Family::wgmma : Family::stream;
   if (spec.batch_invariant && config.family != invariant_family) {
     return fmt::format("batch_invariant allows only the {} kernels", name_of(invariant_family));
   }
@@ -110,16 +128,16 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
       std::min(config.up.depth, config.down.depth) < 128) {
     return "batch_invariant needs each scale's 128 of K in one stage";
   }
-  if (config.copies_input && (config.family != Family::wgmma || spec.layout != Layout::tokens ||
+  if (config.copies_input && (config.family != Family::wgmma || spec.layout != Layout::tokens || spec.gemm_only ||
                               copies_input(spec, {config.family, 0, {}, {}}))) {
-    return "copying the input is a choice only where the wgmma kernel would otherwise gather it";
+    return "copying the input is a choice only where a layer's wgmma kernel would otherwise gather it";
   }
   if (spec.weights != WeightFormat::native && std::min(config.up.depth, config.down.depth) < 64) {
     return "quantised weights need a depth of at least 64";
   }
   if (Reason reason = config.family == Family::few      ? why_not_few(spec, config, tokens)
                       : config.family == Family::stream ? why_not_stream(spec, config)
-                                                        : why_not_wgmma(spec, target, config)) {
+                                                        : why_not_wgmma(spec, target, config, tokens)) {
     return reason;
   }
   for (const Step step : steps_of(spec, config, tokens)) {

@@ -16,7 +16,9 @@ int64_t slot_count(const Spec& spec, int tokens) { return int64_t{tokens} * slot
 int expert_count(const Spec& spec) { return local_experts(spec) + shared_slices(spec); }
 
 /// Every sorting block reads every routing block's counts, so their number is bounded.
-int routing_blocks(int tokens) { return std::min(ceil_div(tokens, 8), 128); }
+int routing_blocks(const Spec& spec, int tokens) {
+  return std::min(spec.gemm_only ? ceil_div(tokens * spec.top_k, 64) : ceil_div(tokens, 8), 128);
+}
 
 /// Each expert's first row starts a tile; after that it takes a full tile to start another.
 int64_t most_row_tiles(const Spec& spec, int tokens, int tile_rows) {
@@ -41,19 +43,22 @@ std::uintptr_t divide_workspace(const Spec& spec, int tokens, std::uintptr_t add
   const int64_t slots = slot_count(spec, tokens);
   take(scratch.queue, 1);
   take(scratch.tiles, most_row_tiles(spec, tokens, 16));
-  take(scratch.activations, slots * spec.intermediate);
+  const int64_t activations = spec.gemm_only ? 0 : slots * spec.intermediate;
+  take(scratch.activations, activations);
   if (spec.layout == Layout::tokens) {
     take(scratch.rows, slots);
+    take(scratch.block_counts, int64_t{routing_blocks(spec, tokens)} * expert_count(spec));
+  }
+  const bool sums = spec.layout == Layout::tokens && !spec.gemm_only;
+  if (sums) {
     take(scratch.slot_experts, slots);
     take(scratch.slot_places, slots);
     take(scratch.slot_ranks, slots);
-    take(scratch.block_counts, int64_t{routing_blocks(tokens)} * expert_count(spec));
   }
-  if (spec.layout == Layout::tokens || spec.act_order || is_bytewise(spec))
-    take(scratch.slot_rows, slots * spec.hidden);
+  if (sums || spec.act_order || is_bytewise(spec)) take(scratch.slot_rows, slots * spec.hidden);
   if (is_bytewise(spec)) {
     take(scratch.input_bytes, spec.layout == Layout::tokens ? int64_t{tokens} * spec.hidden : 0);
-    take(scratch.activation_bytes, slots * spec.intermediate);
+    take(scratch.activation_bytes, activations);
     take(scratch.input_scales, slots * ceil_div(spec.hidden, device::scale_block));
     take(scratch.activation_scales, slots * ceil_div(spec.intermediate, device::scale_block));
   }
@@ -63,16 +68,17 @@ std::uintptr_t divide_workspace(const Spec& spec, int tokens, std::uintptr_t add
 int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens, int multiprocessors) {
   const Spec& spec = program.spec;
   const int up = weight_tiles(spec, true, program.config);
-  const int down = weight_tiles(spec, false, program.config);
+  const int down = spec.gemm_only ? 0 : weight_tiles(spec, false, program.config);
   const int64_t row_tiles = most_row_tiles(spec, tokens, program.config.tokens);
   switch (kernel.step) {
     case Step::few_up: return slot_count(spec, tokens) * up;
     case Step::few_down: return down;
     case Step::route:
-    case Step::sort: return routing_blocks(tokens);
-    case Step::route_and_sort: return 1;
+    case Step::sort: return routing_blocks(spec, tokens);
+    case Step::route_and_sort:
+      return spec.gemm_only && spec.layout == Layout::tokens ? routing_blocks(spec, tokens) : 1;
     case Step::copy_input:
-      if (spec.layout != Layout::tokens) return row_tiles * copy_blocks_per_tile;
+      if (copies_by_tiles(spec, program.config)) return row_tiles * copy_blocks_per_tile;
       return ceil_div<int64_t>(int64_t{tokens} * ceil_div(spec.hidden, copy_run_columns), kernel.threads / 32);
     case Step::stream_up: return row_tiles * up;
     case Step::stream_down: return row_tiles * down;

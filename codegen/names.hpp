@@ -22,7 +22,7 @@ inline constexpr auto names<DType> = std::to_array<std::string_view>({"bf16", "f
 template <>
 inline constexpr auto names<WeightFormat> = std::to_array<std::string_view>({"native", "fp8_tensor", "fp8_channel",
                                                                              "fp8_block", "int8", "int8_w8a8", "int4",
-                                                                             "mxfp4", "nvfp4"});
+                                                                             "mxfp4", "nvfp4", "fp8_group"});
 template <>
 inline constexpr auto names<Router> = std::to_array<std::string_view>({"softmax", "topk_then_softmax",
                                                                        "softmax_group_max", "sigmoid_grouped",

@@ -15,7 +15,14 @@ constexpr int most_jobs = 4;
 int aligned(int bytes, int unit = 16) { return ceil_div(bytes, unit) * unit; }
 
 int tile_bytes(const Spec& spec, const Tile& tile) {
-  return static_cast<int>(weight_bytes(spec, {1, tile.rows, tile.depth}));
+  if (spec.weight_layout == WeightLayout::own) return static_cast<int>(weight_bytes(spec, {1, tile.rows, tile.depth}));
+  const device::Packing packing = packing_of(spec);
+  const int bits = packing.code_bits();
+  const int groups = packing.group_depth() > 0 ? ceil_div(tile.depth, packing.group_depth()) : 1;
+  const int zero_bytes = spec.zero_points ? tile.rows * bits / 8 : 0;
+  const int group_bytes = spec.weight_layout == WeightLayout::marlin ? packing.scale_bytes() * tile.rows + zero_bytes
+                                                                     : 4 * (tile.rows + zero_bytes);
+  return tile.rows * tile.depth * bits / 8 + groups * (group_bytes + 16) + 32;
 }
 
 /// Of the mma.sync kernels. `row_scales` says whether a stage holds the scales that cover whole rows.
@@ -41,7 +48,7 @@ Shape gemm_shape(const Tile& tile, int tokens, int threads, int shared_bytes) {
 }
 
 /// A router's warp holds every expert's logit, key and bias.
-int router_registers(const Spec& spec) { return 40 + 3 * ceil_div(spec.experts, 32); }
+int router_registers(const Spec& spec) { return 40 + (spec.gemm_only ? 1 : 3) * ceil_div(spec.experts, 32); }
 
 Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& config) {
   Tile tile = up ? config.up : config.down;
@@ -110,22 +117,31 @@ int resident_wgmma_blocks(const Spec& spec, const Target& target, const Config& 
 }
 
 bool copies_input(const Spec& spec, const Config& config) {
-  if (quantizes_activations(spec, config)) return config.copies_input || spec.layout != Layout::tokens;
-  return config.copies_input || spec.act_order || spec.quantized_input;
+  if (config.copies_input) return true;
+  if (quantizes_activations(spec, config)) return !spec.quantized_input && spec.layout != Layout::tokens;
+  return spec.act_order || spec.quantized_input;
+}
+
+bool copies_by_tiles(const Spec& spec, const Config& config) {
+  return copies_input(spec, config) && (spec.layout != Layout::tokens || spec.gemm_only);
 }
 
 std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens) {
   if (config.family == Family::few) return {Step::few_up, Step::few_down};
   const bool routes = spec.layout == Layout::tokens;
   std::vector<Step> steps{Step::route_and_sort};
-  if (routes && tokens > one_block_tokens) steps = {Step::route, Step::sort};
-  if (copies_input(spec, config) || quantizes_activations(spec, config)) steps.push_back(Step::copy_input);
+  const bool two_launches = spec.gemm_only ? tokens * spec.top_k > 4096 : tokens > 32;
+  if (routes && two_launches) steps = {Step::route, Step::sort};
+  if (copies_input(spec, config) || (quantizes_activations(spec, config) && !spec.quantized_input)) {
+    steps.push_back(Step::copy_input);
+  }
   if (config.family == Family::wgmma) {
     steps.push_back(Step::wgmma);
   } else {
-    steps.insert(steps.end(), {Step::stream_up, Step::stream_down});
+    steps.push_back(Step::stream_up);
+    if (!spec.gemm_only) steps.push_back(Step::stream_down);
   }
-  if (routes) steps.push_back(Step::sum);
+  if (routes && !spec.gemm_only) steps.push_back(Step::sum);
   return steps;
 }
 
@@ -141,6 +157,7 @@ Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& 
               .resident_blocks = 6,
               .constants = {{"run_columns", copy_run_columns},
                             {"blocks_per_tile", copy_blocks_per_tile},
+                            {"goes_by_tiles", copies_by_tiles(spec, config)},
                             {"sorts", copies_input(spec, config)},
                             {"quantizes", quantizes_activations(spec, config)}}};
     case Step::sum: return {.threads = 128, .resident_blocks = 6, .constants = {}};

@@ -9,9 +9,6 @@
 
 namespace moejit::codegen {
 
-/// Up to here one block routes and sorts in one launch.
-inline constexpr int one_block_tokens = 32;
-
 /// One warp of `copy_input` takes this many columns, and so many of its blocks share a row tile.
 inline constexpr int copy_run_columns = 1024;
 inline constexpr int copy_blocks_per_tile = 16;
@@ -25,6 +22,9 @@ struct Shape {
 
 /// Into expert order: by choice, or because the up GEMM cannot read or gather it as it is.
 [[nodiscard]] bool copies_input(const Spec& spec, const Config& config);
+
+/// The copy then takes the sorted rows tile by tile, since it has no list of each token's places.
+[[nodiscard]] bool copies_by_tiles(const Spec& spec, const Config& config);
 
 /// A warp decodes, multiplies and waits in turn. With few tokens, the warps of one block cannot keep up with memory so,
 /// and two blocks share an SM if their stages leave room.

@@ -49,20 +49,6 @@ void add_constant(std::string& text, std::string_view name, T value) {
   }
 }
 
-std::string layer_struct(Spec spec) {
-  spec.local_experts = local_experts(spec);
-  std::string text = "struct Layer {\n";
-  for_each_field(spec, [&](std::string_view name, auto value) {
-    // These two only narrow the choice of kernels.
-    if (name != "batch_invariant" && name != "weight_only") add_constant(text, name, value);
-  });
-  add_constant(text, "gated", is_gated(spec));
-  add_constant(text, "selection_bias", uses_selection_bias(spec));
-  add_constant(text, "shared_slices", shared_slices(spec));
-  add_constant(text, "slots_per_token", slots_per_token(spec));
-  return text + "};\n";
-}
-
 std::string shape_struct(const Shape& shape) {
   std::string text = "struct Shape {\n";
   add_constant(text, "threads", shape.threads);
@@ -102,6 +88,20 @@ moejit_{function}(const __grid_constant__ Params params{maps_parameter}) {{
 }
 
 }  // namespace
+
+std::string layer_struct(Spec spec) {
+  spec.local_experts = local_experts(spec);
+  std::string text = "struct Layer {\n";
+  for_each_field(spec, [&](std::string_view name, auto value) {
+    // These two only narrow the choice of kernels.
+    if (name != "batch_invariant" && name != "weight_only") add_constant(text, name, value);
+  });
+  add_constant(text, "gated", is_gated(spec));
+  add_constant(text, "selection_bias", uses_selection_bias(spec));
+  add_constant(text, "shared_slices", shared_slices(spec));
+  add_constant(text, "slots_per_token", slots_per_token(spec));
+  return text + "};\n";
+}
 
 std::vector<std::string> compile_options(const Target& target) {
   // Warning 177 is for each constant that a kernel does not use. The log of -v shows spills.

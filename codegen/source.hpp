@@ -43,6 +43,9 @@ struct Program {
 /// of a static scale honour only its range.
 [[nodiscard]] bool quantizes_activations(const Spec& spec, const Config& config);
 
+/// The generated struct Layer.
+[[nodiscard]] std::string layer_struct(Spec spec);
+
 /// Serves every token count from 0 to `tokens`. Throws a Failure if the config is illegal.
 [[nodiscard]] Program generate(const Spec& spec, const Target& target, const Config& config, int tokens);
 

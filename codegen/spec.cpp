@@ -102,7 +102,8 @@ void check_format(const Spec& spec) {
   only_with("static_scales", spec.static_scales, is_bytewise(spec), "FP8 and int8_w8a8");
   only_with("quantized_input", spec.quantized_input, is_bytewise(spec), "FP8 and int8_w8a8");
   only_with("weight_only", spec.weight_only, is_bytewise(spec), "FP8 and int8_w8a8");
-  only_with("group_size", spec.group_size != Spec{}.group_size, integer, "int4 and int8");
+  only_with("group_size", spec.group_size != Spec{}.group_size, integer || spec.weights == WeightFormat::fp8_group,
+            "int4, int8 and fp8_group");
   only_with("smoothing", spec.smoothing, spec.weights == WeightFormat::int8_w8a8, "int8_w8a8");
   require(spec.group_size == 0 || spec.group_size == 32 || spec.group_size == 64 || spec.group_size == 128,
           "group_size is {}; use 32, 64, 128, or 0 for whole rows", spec.group_size);
@@ -117,8 +118,15 @@ void check_gemm_only(const Spec& spec) {
   const std::string_view layout = name_of(spec.weight_layout);
   const bool foreign = spec.weight_layout != WeightLayout::own;
   require(spec.gemm_only || spec.activation != Activation::none, "activation is none, which needs gemm_only");
-  require(!foreign || (spec.gemm_only && packing_of(spec).is_integer() && !is_gated(spec)),
-          "weight_layout is {}, which needs gemm_only, int4 or int8 weights and an activation without a gate", layout);
+  const bool marlin = spec.weight_layout == WeightLayout::marlin;
+  require(!foreign || (spec.gemm_only && !is_gated(spec)),
+          "weight_layout is {}, which needs gemm_only and an activation without a gate", layout);
+  require(!foreign || (marlin ? is_packed(spec) : packing_of(spec).is_integer()),
+          "weight_layout is {} and weights is {}; use int4 or int8, or in the marlin layout mxfp4, nvfp4 or fp8_group",
+          layout, weights_name(spec));
+  require(marlin || spec.weights != WeightFormat::fp8_group, "weights is fp8_group, which needs the marlin layout");
+  require(!foreign || spec.scale_dtype == spec.dtype || spec.weights != WeightFormat::fp8_group,
+          "scale_dtype is {}; fp8_group's scales have the layer's dtype", name_of(spec.scale_dtype));
   only_if("indexed_groups", spec.indexed_groups, spec.weight_layout == WeightLayout::marlin && spec.act_order,
           "the marlin layout and act_order");
   if (!spec.gemm_only) return;
@@ -130,11 +138,10 @@ void check_gemm_only(const Spec& spec) {
     only_if(field, set, false, "a whole layer, not gemm_only");
   }
   if (!foreign) return;
-  const bool marlin = spec.weight_layout == WeightLayout::marlin;
-  const int depth_unit = std::max(marlin ? 64 : 32, spec.indexed_groups ? 0 : spec.group_size);
+  const int depth_unit = std::max(marlin ? 64 : 32, spec.indexed_groups ? 0 : packing_of(spec).group_depth());
   require(spec.hidden % depth_unit == 0,
           "hidden is {}; in the {} layout with group_size {} it must be a multiple of {}", spec.hidden, layout,
-          spec.group_size, depth_unit);
+          packing_of(spec).group_depth(), depth_unit);
   require(!marlin || spec.intermediate % 64 == 0, "intermediate is {}; the marlin layout needs a multiple of 64",
           spec.intermediate);
 }

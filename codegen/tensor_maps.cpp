@@ -44,7 +44,8 @@ TensorMapShape plain_map(const Spec& spec, const void* base, const Matrix& matri
 }
 
 TensorMapShape weight_map(const Program& program, const void* base, const Matrix& matrix, bool routed) {
-  if (matrix.columns == 0 || matrix.depth == 0) return {};
+  if (base == nullptr || matrix.columns == 0 || matrix.depth == 0) return {};
+  if (program.spec.weight_layout != WeightLayout::own) return {};
   TensorMapShape map = is_packed(program.spec)
                            ? packed_map(program, base, matrix, routed ? local_experts(program.spec) : 1)
                            : plain_map(program.spec, base, matrix, routed);
@@ -79,7 +80,8 @@ std::array<TensorMapShape, device::TensorMaps::count> tensor_maps(const Program&
           weight_map(program, args.shared_gate_up, gate_up_matrix(spec, spec.shared_intermediate), false),
           weight_map(program, args.shared_down, down_matrix(spec, spec.shared_intermediate), false),
           row_map(gathers ? nullptr : input.data, element_bytes * spec.hidden, 2 * input.stride, slots),
-          row_map(activations, element_bytes * spec.intermediate, element_bytes * spec.intermediate, slots)};
+          row_map(spec.gemm_only ? nullptr : activations, element_bytes * spec.intermediate,
+                  element_bytes * spec.intermediate, slots)};
 }
 
 }  // namespace moejit::codegen

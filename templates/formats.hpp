@@ -6,7 +6,18 @@
 namespace moejit::device {
 
 /// Has the values of moejit::WeightFormat.
-enum class WeightFormat : int { native, fp8_tensor, fp8_channel, fp8_block, int8, int8_w8a8, int4, mxfp4, nvfp4 };
+enum class WeightFormat : int {
+  native,
+  fp8_tensor,
+  fp8_channel,
+  fp8_block,
+  int8,
+  int8_w8a8,
+  int4,
+  mxfp4,
+  nvfp4,
+  fp8_group
+};
 
 constexpr bool is_fp8(WeightFormat format) {
   return format >= WeightFormat::fp8_tensor && format <= WeightFormat::fp8_block;
@@ -36,13 +47,20 @@ struct Packing {
   [[nodiscard]] constexpr bool is_integer() const {
     return format == WeightFormat::int4 || format == WeightFormat::int8;
   }
-  [[nodiscard]] constexpr int code_bits() const { return format == WeightFormat::int8 ? 8 : 4; }
+  [[nodiscard]] constexpr int code_bits() const {
+    return format == WeightFormat::int8 || format == WeightFormat::fp8_group ? 8 : 4;
+  }
+  /// The weights of a row that share a scale; 0 for all.
+  [[nodiscard]] constexpr int group_depth() const {
+    return format == WeightFormat::nvfp4 ? 16 : format == WeightFormat::mxfp4 ? 32 : group_size;
+  }
   /// Scales in one row of a unit.
   [[nodiscard]] constexpr int groups() const {
-    if (format == WeightFormat::nvfp4) return 4;
-    return format == WeightFormat::mxfp4 || group_size == 32 ? 2 : 1;
+    return group_depth() > 0 && group_depth() < depth ? depth / group_depth() : 1;
   }
-  [[nodiscard]] constexpr int scale_bytes() const { return is_integer() ? 2 : 1; }
+  [[nodiscard]] constexpr int scale_bytes() const {
+    return format == WeightFormat::mxfp4 || format == WeightFormat::nvfp4 ? 1 : 2;
+  }
   [[nodiscard]] constexpr int code_bytes() const { return rows * depth * code_bits() / 8; }
   [[nodiscard]] constexpr int unit_bytes() const {
     return code_bytes() + rows * groups() * (scale_bytes() + (zero_points ? 1 : 0));

@@ -18,6 +18,7 @@ enum class WeightFormat : std::int32_t {
   int4,
   mxfp4,
   nvfp4,
+  fp8_group,  ///< e4m3 with 16-bit scales for groups of K; only in the marlin layout
 };
 
 enum class Router : std::int32_t {
@@ -56,11 +57,11 @@ enum class Layout : std::int32_t {
   batched,  ///< [E, max rows, H], with a count for each expert on the device
 };
 
-/// How int4 and int8 weights lie in memory. Only a `gemm_only` Spec reads another library's layout.
+/// How weights with 16-bit activations lie in memory. Only a `gemm_only` Spec reads another library's layout.
 enum class WeightLayout : std::int32_t {
   own,     ///< From an import call
   marlin,  ///< vLLM's Marlin kernels', with their permuted scales and zeros
-  wna16,   ///< vLLM's moe_wna16: rows of bytes
+  wna16,   ///< vLLM's moe_wna16: rows of int4 or int8 codes
 };
 
 struct Spec {

@@ -16,7 +16,7 @@ class InputCopier {
     const Scratch& scratch = params.scratch;
     if constexpr (Shape::sorts) ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
-    if constexpr (Layer::layout == Layout::tokens) {
+    if constexpr (!Shape::goes_by_tiles) {
       const i64 index = i64{ptx::block_index()} * warps + warp_index();
       const int token = static_cast<int>(index / runs);
       if (token >= params.args.tokens) return;
@@ -34,14 +34,14 @@ class InputCopier {
       for (int index = ptx::block_index() % Shape::blocks_per_tile * warps + warp_index(); index < tile.rows * runs;
            index += Shape::blocks_per_tile * warps) {
         const int row = tile.first_row + index / runs;
-        copy_run(params, row, index % runs, &row, &tile.expert);
+        copy_run(params, input_row<Layer>(params, row), index % runs, &row, &tile.expert);
       }
     }
   }
 
  private:
   using Up = Gemm<Layer, true>;
-  static constexpr int copies = Shape::sorts ? Layer::slots_per_token : 1;
+  static constexpr int copies = Shape::sorts && !Shape::goes_by_tiles ? Layer::slots_per_token : 1;
   static constexpr int in_flight = Shape::run_columns / 256;
   static constexpr int runs = ceil_div(Layer::hidden, Shape::run_columns);
 
@@ -59,7 +59,8 @@ class InputCopier {
     Quantized narrow[in_flight] = {};
     for_each_chunk([&](int i, int column) {
       if constexpr (Layer::quantized_input) {
-        narrow[i] = {*reinterpret_cast<const EightBytes*>(input + column / 2), given_scale(args, token, column)};
+        narrow[i] = {*reinterpret_cast<const EightBytes*>(input + column / 2),
+                     *given_scale<Up>(args, token, column / scale_block)};
         if constexpr (!Shape::quantizes) wide[i] = dequantize(narrow[i]);
       } else if constexpr (!Layer::act_order) {
         wide[i] = *reinterpret_cast<const Chunk*>(input + column);
@@ -92,11 +93,6 @@ class InputCopier {
         });
       }
     }
-  }
-
-  static MOEJIT_DEVICE float given_scale(const Args& args, int token, int column) {
-    if constexpr (Layer::static_scales) return Up::static_scale(args);
-    return load_float(args.input_scales, token, Up::block_scaled ? column / scale_block : 0);
   }
 
   static MOEJIT_DEVICE Chunk dequantize(const Quantized& value) {

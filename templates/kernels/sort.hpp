@@ -5,6 +5,7 @@
 
 #include "parts/prefix_sum.hpp"
 #include "parts/router.hpp"
+#include "parts/slot_list.hpp"
 
 namespace moejit::device {
 
@@ -36,6 +37,18 @@ class Sorter {
       const float weight = shared_weight<Layer>(args, token);
       if (lane < Layer::shared_slices) count_slot(slot + Layer::top_k, Layer::local_experts + lane, weight);
     }
+    ptx::sync_block();
+  }
+
+  /// A GEMM alone has no router. With `Everybodys`, each block counts every block's entries, which spares a launch.
+  template <bool Everybodys>
+  MOEJIT_DEVICE void count_listed_slots() {
+    const SlotList<Layer, Shape::threads> list(params_.args);
+    list.for_each(Everybodys ? 0 : list.first(), Everybodys ? list.size() : list.end(),
+                  [&](int entry, int /*slot*/, int expert) {
+                    ptx::atomic_add(&shared_.counts[expert], 1);
+                    if (Everybodys && entry < list.first()) ptx::atomic_add(&shared_.earlier[expert], 1);
+                  });
     ptx::sync_block();
   }
 
@@ -80,7 +93,9 @@ class Sorter {
     if (warp_index() == 0) lay_out_experts();
     ptx::sync_block();
     for_each_expert([&](int expert) { write_tiles(expert); });
-    if constexpr (Layer::layout == Layout::tokens) {
+    if constexpr (Layer::layout == Layout::tokens && Layer::gemm_only) {
+      place_listed_slots();
+    } else if constexpr (Layer::layout == Layout::tokens) {
       const Scratch& scratch = params_.scratch;
       MOEJIT_NO_UNROLL
       for (int slot = first_token_ * Layer::slots_per_token + ptx::thread_index();
@@ -115,6 +130,28 @@ class Sorter {
     params_.scratch.slot_ranks[slot] = {expert < 0 ? 0 : ptx::atomic_add(&shared_.counts[expert], 1), weight};
   }
 
+  /// A list may repeat slots, so its rows can run out.
+  MOEJIT_DEVICE void place_listed_slots() {
+    const Args& args = params_.args;
+    const int slots = args.tokens * Layer::top_k;
+    const SlotList<Layer, Shape::threads> list(args);
+    list.for_each(list.first(), list.end(), [&](int /*entry*/, int slot, int expert) {
+      const int row = shared_.first_row[expert] + ptx::atomic_add(&shared_.earlier[expert], 1);
+      const bool weighted = args.weights.data != nullptr;
+      const float weight = weighted ? load_float(args.weights, slot / Layer::top_k, slot % Layer::top_k) : 1.0F;
+      if (row < slots) params_.scratch.rows[row] = {slot, weight};
+    });
+    if (shared_.first_row[experts - 1] + shared_.counts[experts - 1] == slots) return;
+    // Nothing says which slots a list leaves out, so every row is cleared.
+    MOEJIT_NO_UNROLL
+    for (int slot = first_token_ * Layer::top_k + warp_index(); slot < end_token_ * Layer::top_k;
+         slot += Shape::threads / 32) {
+      auto* row = reinterpret_cast<Chunk*>(args.output.data + slot * args.output.stride);
+      MOEJIT_NO_UNROLL
+      for (int chunk = lane_index(); chunk < Layer::intermediate / 8; chunk += 32) row[chunk] = {};
+    }
+  }
+
   MOEJIT_DEVICE void lay_out_experts() {
     const int slots = params_.args.tokens * Layer::slots_per_token;
     prefix_sum<experts>(shared_.first_row, slots, [&](int expert) {
@@ -122,7 +159,7 @@ class Sorter {
     });
     const int tiles = prefix_sum<experts>(shared_.first_tile, slots, [&](int expert) {
       // A caller's counts may claim more rows than there are.
-      if (Layer::layout == Layout::sorted) {
+      if (Layer::layout == Layout::sorted || (Layer::layout == Layout::tokens && Layer::gemm_only)) {
         shared_.counts[expert] = smaller(shared_.counts[expert], slots - shared_.first_row[expert]);
       }
       return ceil_div(shared_.counts[expert], params_.tile_rows);
@@ -156,7 +193,11 @@ MOEJIT_DEVICE void route(const Params& params) {
   Sorter<Layer, Shape> sorter(params);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  sorter.route();
+  if constexpr (Layer::gemm_only) {
+    sorter.template count_listed_slots<false>();
+  } else {
+    sorter.route();
+  }
   sorter.publish_counts();
 }
 
@@ -174,10 +215,12 @@ MOEJIT_DEVICE void route_and_sort(const Params& params) {
   Sorter<Layer, Shape> sorter(params);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  if constexpr (Layer::layout == Layout::tokens) {
-    sorter.route();
-  } else {
+  if constexpr (Layer::layout != Layout::tokens) {
     sorter.take_callers_counts();
+  } else if constexpr (Layer::gemm_only) {
+    sorter.template count_listed_slots<true>();
+  } else {
+    sorter.route();
   }
   sorter.sort();
 }

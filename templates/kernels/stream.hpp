@@ -58,7 +58,7 @@ class StreamGemm {
         source_rows<G>(params, Shape::copies_input), [&](int line) {
           const int row = tile.first_row + line;
           if (line >= tile.rows) return -1;
-          return G::up && !Shape::copies_input ? token_of<Layer>(sorted_row<Layer>(params, row).slot) : row;
+          return G::up && !Shape::copies_input ? input_row<Layer>(params, row) : row;
         });
     const WarpMma<G> mma(params.args);
 

@@ -16,11 +16,11 @@ class WgmmaLayer {
     Shared& shared = shared_as<Shared, Shape::shared_bytes>();
     if (ptx::thread_index() == 0) {
       for (int stage = 0; stage < Shape::stages; ++stage) {
-        ptx::init_barrier(&shared.full[stage], (quantizes ? 2 : 1) + token_threads);
+        ptx::init_barrier(&shared.full[stage], (quantizes || foreign ? 1 : 0) + weight_threads + token_threads);
         ptx::init_barrier(&shared.empty[stage], multiplying_warps);
       }
       ptx::init_barrier(&shared.activations_stored, multiplying_warps);
-      shared.queue.init(32 * multiplying_warps + token_threads + 1);
+      shared.queue.init(32 * multiplying_warps + token_threads + weight_threads);
       ptx::fence_async_proxy();
     }
     warm_l2(params.args);
@@ -37,6 +37,8 @@ class WgmmaLayer {
         shared.queue.schedule(params);
       } else if (warp >= 2) {
         if (ptx::thread_index() < 64 + token_threads) fetch_tokens(params, maps, shared.queue, ring);
+      } else if constexpr (foreign) {
+        copy_weights(params.args, shared.queue, ring);
       } else if (lane_index() == 0) {
         fetch_weights(maps, shared.queue, ring);
       }
@@ -56,10 +58,16 @@ class WgmmaLayer {
   static constexpr int multiplying_warps = Shape::rows / 32;
   static constexpr bool quantizes = is_bytewise(Layer::weights);
   static constexpr bool gathers = Layer::layout == Layout::tokens && !Shape::copies_input;
+  static constexpr bool foreign = Layer::weight_layout != WeightLayout::own;
+  static constexpr bool reads_callers_bytes = Layer::quantized_input && !Shape::copies_input;
+  static constexpr int weight_threads = foreign ? 32 : 1;
   static constexpr int token_threads = gathers ? 64 : quantizes ? 32 : 1;
   /// Of one thread in each of the three warpgroups.
   static constexpr int all_registers = 3 * (65536 / 384 / Shape::resident_blocks / 8 * 8);
-  static constexpr int feeding_registers = Shape::resident_blocks > 1 ? 48 : !gathers ? 40 : quantizes ? 56 : 72;
+  static constexpr int feeding_registers = Shape::resident_blocks > 1 ? 48
+                                           : quantizes                ? 56
+                                           : foreign || gathers       ? 72
+                                                                      : 40;
 
   struct Shared {
     Stage stages[Shape::stages];
@@ -72,26 +80,28 @@ class WgmmaLayer {
 
   template <class Work>
   static MOEJIT_DEVICE void with_gemm(const Job& job, Work work) {
-    if (job.kind == JobKind::up) {
+    if (is_up(job)) {
       work(Up{});
-    } else {
+    } else if constexpr (!Layer::gemm_only) {
       work(Down{});
     }
   }
 
-  static MOEJIT_DEVICE bool is_gated(const Job& job) { return Layer::gated && job.kind == JobKind::up; }
+  static MOEJIT_DEVICE bool is_up(const Job& job) { return Layer::gemm_only || job.kind == JobKind::up; }
+  static MOEJIT_DEVICE bool is_gated(const Job& job) { return Layer::gated && is_up(job); }
   static MOEJIT_DEVICE int first_column(const Job& job) {
     return job.position.weight_tile * (is_gated(job) ? Shape::rows / 2 : Shape::rows);
   }
   static MOEJIT_DEVICE int steps_of(const Job& job) {
-    return job.kind == JobKind::up ? ceil_div(Up::depth, Shape::depth) : ceil_div(Down::depth, Shape::depth);
+    return is_up(job) ? ceil_div(Up::depth, Shape::depth) : ceil_div(Down::depth, Shape::depth);
   }
 
   /// Memory would idle while the tokens are routed and sorted, so the first experts' weights are fetched on the chance
   /// that they are chosen.
   static MOEJIT_DEVICE void warm_l2(const Args& args) {
     constexpr int piece = 4096;
-    const i64 bytes = smaller<i64>(Layer::local_experts * Up::expert_bytes, args.tokens > 32 ? 12 << 20 : 6 << 20);
+    constexpr i64 expert_bytes = foreign ? i64{Up::columns} * Up::depth / 2 : Up::expert_bytes;
+    const i64 bytes = smaller<i64>(Layer::local_experts * expert_bytes, args.tokens > 32 ? 12 << 20 : 6 << 20);
     const int offset = (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * piece;
     if (offset + piece <= bytes) ptx::prefetch_run_to_l2(static_cast<const u8*>(args.gate_up) + offset, piece);
   }
@@ -109,13 +119,37 @@ class WgmmaLayer {
                   Layer::transposed && !window.shared,
                   ptx::l2_policy(job.tile.is_only_tile != 0)};
       });
-      const int steps = steps_of(job);
-      MOEJIT_NO_UNROLL
-      for (int step = 0; step < steps; ++step, ring.position.advance()) {
-        if (step == larger(steps - Shape::stages, 0)) queue.ask_for_next();
-        ring.wait_until_empty().weights.fetch(origin, step * Shape::depth, ring.filling());
-      }
+      fill_weights(job, queue, ring, [&](auto& weights, int k) { weights.fetch(origin, k, ring.filling()); });
     });
+  }
+
+  /// A foreign layout's scales lie in pieces that are too small for TMA.
+  static MOEJIT_DEVICE void copy_weights(const Args& args, Queue& queue, Ring ring) {
+    queue.for_each([&](const Job& job, auto /*position*/) {
+      const u64 policy = ptx::l2_policy(job.tile.is_only_tile != 0);
+      fill_weights(job, queue, ring, [&](auto& weights, int k) {
+        weights.template copy<32, void>(args, job.tile.expert, job.position.weight_tile, k, policy);
+        ptx::arrive_after_copies(ring.filling());
+        if (lane_index() == 0) ptx::arrive(ring.filling());
+      });
+    });
+    finish_copies();
+  }
+
+  template <class Fill>
+  static MOEJIT_DEVICE void fill_weights(const Job& job, Queue& queue, Ring& ring, Fill fill) {
+    const int steps = steps_of(job);
+    MOEJIT_NO_UNROLL
+    for (int step = 0; step < steps; ++step, ring.position.advance()) {
+      if (step == larger(steps - Shape::stages, 0) && (!foreign || lane_index() == 0)) queue.ask_for_next();
+      fill(ring.wait_until_empty().weights, step * Shape::depth);
+    }
+  }
+
+  /// A thread must not exit with copies in flight.
+  static MOEJIT_DEVICE void finish_copies() {
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
   }
 
   static MOEJIT_DEVICE void fetch_tokens(const Params& params, const TensorMaps& maps, Queue& queue, Ring ring) {
@@ -124,7 +158,7 @@ class WgmmaLayer {
       for (int step = 0; step < steps_of(job); ++step, ring.position.advance()) fill(ring.wait_until_empty(), step);
     };
     queue.for_each([&](const Job& job, auto position) {
-      const bool up = job.kind == JobKind::up;
+      const bool up = is_up(job);
       const bool issues = ptx::thread_index() == 64;
       if constexpr (gathers) {
         if (up) {
@@ -133,7 +167,8 @@ class WgmmaLayer {
           };
           constexpr int width = Up::depth / (quantizes ? 2 : 1);
           const RowGather<Shape::tokens, 64, token_threads, width> gather(
-              quantizes ? Rows{reinterpret_cast<u16*>(params.scratch.input_bytes), width} : params.args.input,
+              quantizes && !reads_callers_bytes ? Rows{reinterpret_cast<u16*>(params.scratch.input_bytes), width}
+                                                : params.args.input,
               token_at);
           return for_each_stage(job, [&](Stage& stage, int step) {
             gather.copy(stage.tokens, 64 * step);
@@ -169,9 +204,7 @@ class WgmmaLayer {
         }
       });
     });
-    // A thread must not exit with copies in flight.
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    finish_copies();
   }
 
   template <class G, class RowAt>
@@ -180,8 +213,11 @@ class WgmmaLayer {
     MOEJIT_UNROLL
     for (int first = 0; first < Shape::tokens; first += token_threads) {
       const int row = row_at(first + lane);
-      if (row >= 0)
-        ptx::copy_word_async(stage.token_scale(first + lane), row_scales<G>(params.scratch, row) + step, true);
+      if (row < 0) continue;
+      ptx::copy_word_async(stage.token_scale(first + lane),
+                           G::up && reads_callers_bytes ? given_scale<G>(params.args, row, step)
+                                                        : row_scales<G>(params.scratch, row) + step,
+                           true);
     }
     if (G::block_scaled && lane < Shape::rows / 64) {
       const float* scale = G::scale_address(params.args, job.tile.expert, lane % G::halves,
@@ -198,7 +234,7 @@ class WgmmaLayer {
       with_gemm(job, [&]<class G>(G /*gemm*/) { prefetch_column_terms<G>(params.args, job, warp); });
       // The shuffles keep these in uniform registers, and hide a single step, which ptxas would fail to pipeline.
       const Pass pass{warp, ptx::shuffle(steps_of(job), 0), ptx::shuffle(ceil_div(job.tile.rows, 16), 0), is_gated(job),
-                      gathers && job.kind == JobKind::up};
+                      gathers && is_up(job)};
       with_storage<Down>(expert,
                          [&]<class S>(S /*storage*/) { Form::template multiply<S::transposed>(sums, ring, pass); });
       MOEJIT_UNROLL
@@ -217,11 +253,11 @@ class WgmmaLayer {
         }
         store(Epilogue<G, false>{});
       });
-      if (quantizes && job.kind == JobKind::up) {
+      if (quantizes && !Layer::gemm_only && is_up(job)) {
         arrive_as_warp(&shared.activations_stored);
         ptx::wait_for_phase(&shared.activations_stored, stored_parity);
         stored_parity ^= 1;
-        if constexpr (quantizes) quantize_activations(params, job, warp);
+        if constexpr (quantizes && !Layer::gemm_only) quantize_activations(params, job, warp);
       }
     });
   }

@@ -25,11 +25,22 @@ struct Pairs {
     return ptx::permute_bytes(pair, 0, which == 0 ? 0x1010 : 0x3232);
   }
 
-  /// From the low two bytes.
-  static MOEJIT_DEVICE u32 from_e4m3(u32 bytes) {
+  /// From bytes 0 and `Second`, times 2^(7 - bias).
+  template <int Second>
+  static MOEJIT_DEVICE u32 tiny_from_e4m3(u32 bytes) {
     constexpr int shift = mantissa_bits - 3;
-    const u32 sign_extended = ptx::permute_bytes(bytes, 0, 0x9180);
-    return multiply(sign_extended << shift & (signs | both(0x7F << shift)), power_of_two(bias - 7));
+    const u32 sign_extended = ptx::permute_bytes(bytes, 0, 0x8080 + 0x1100 * Second);
+    return sign_extended << shift & (signs | both(0x7F << shift));
+  }
+
+  /// From the low two bytes.
+  static MOEJIT_DEVICE u32 from_e4m3(u32 bytes) { return multiply(tiny_from_e4m3<1>(bytes), power_of_two(bias - 7)); }
+
+  /// Byte `which`, twice.
+  static MOEJIT_DEVICE u32 from_e8m0(u32 bytes, u32 which) {
+    const u32 as_bf16 = ptx::permute_bytes(bytes, 0, 0x4040 + 0x101 * which) << 7;
+    const float scale = ptx::bits_float(as_bf16 << 16);
+    return bf16 ? as_bf16 : ptx::pack<T>(scale, scale);
   }
 
   /// From the low byte of each half: (base + low 7 bits) - (base + 128 x sign bit).
@@ -52,6 +63,32 @@ struct Pairs {
   }
 };
 
+/// A pair of scales in the layer's dtype. bf16 cannot hold an fp16 scale, so that comes in two parts and the product
+/// is still rounded only once.
+template <class Layer>
+struct GroupScale {
+  using P = Pairs<Layer::dtype>;
+  static constexpr bool split = packing_of<Layer>.is_integer() && P::bf16 && Layer::scale_dtype == Type::fp16;
+  u32 high;
+  u32 low = 0;
+
+  /// From a pair of the layer's scale_dtype.
+  static MOEJIT_DEVICE GroupScale of(u32 pair) {
+    if constexpr (Layer::scale_dtype == Layer::dtype) return {pair};
+    const float scales[2] = {element_of<Layer::scale_dtype>(pair, 0), element_of<Layer::scale_dtype>(pair, 1)};
+    const u32 high = ptx::pack<Layer::dtype>(scales[0], scales[1]);
+    return {high, ptx::pack<Layer::dtype>(scales[0] - element_of<Layer::dtype>(high, 0),
+                                          scales[1] - element_of<Layer::dtype>(high, 1))};
+  }
+
+  /// Term 1 is what rounding term 0 lost.
+  [[nodiscard]] MOEJIT_DEVICE u32 times(u32 value, int term) const {
+    const u32 small = split ? P::multiply(value, low) : P::signs;
+    const u32 rounded = ptx::fma_pairs<Layer::dtype>(value, high, small);
+    return term == 0 ? rounded : P::add(ptx::fma_pairs<Layer::dtype>(value, high, rounded ^ P::signs), small);
+  }
+};
+
 /// One unit of a packed matrix, in shared memory.
 template <class Layer>
 class PackedUnit {
@@ -60,8 +97,10 @@ class PackedUnit {
 
   /// bf16 must round an integer times its scale. Where a token meets too few columns for those errors to average out,
   /// the unit is multiplied a second time, as what the rounding lost.
-  static constexpr int terms =
-      packing.is_integer() && Layer::dtype == Type::bf16 && Layer::top_k * Layer::intermediate < 512 ? 2 : 1;
+  static constexpr int terms = packing.is_integer() && Layer::dtype == Type::bf16 && !Layer::gemm_only &&
+                                       Layer::top_k * Layer::intermediate < 512
+                                   ? 2
+                                   : 1;
 
   /// This lane's fragments for the unit's four steps of 16. Registers 0 and 2 are row lane / 4, and 1 and 3 that + 8.
   MOEJIT_DEVICE void decode(u32 (&a)[4][4], int term) const {
@@ -89,19 +128,7 @@ class PackedUnit {
   using P = Pairs<Layer::dtype>;
   static constexpr WeightFormat format = Layer::weights;
   static constexpr int groups = packing.groups();
-
-  /// bf16 cannot hold an fp16 scale, so that comes in two parts and the product is still rounded only once.
-  struct Scale {
-    static constexpr bool split = packing.is_integer() && P::bf16 && Layer::scale_dtype == Type::fp16;
-    u32 high;
-    u32 low = 0;
-
-    [[nodiscard]] MOEJIT_DEVICE u32 times(u32 value, int term) const {
-      const u32 small = split ? P::multiply(value, low) : P::signs;
-      const u32 rounded = ptx::fma_pairs<Layer::dtype>(value, high, small);
-      return term == 0 ? rounded : P::add(ptx::fma_pairs<Layer::dtype>(value, high, rounded ^ P::signs), small);
-    }
-  };
+  using Scale = GroupScale<Layer>;
 
   /// The `Bytes` that serve this lane's two rows, in one load.
   template <int Bytes>
@@ -118,16 +145,9 @@ class PackedUnit {
       // As much of the codes' missing 2^(bias - 1) as fits beside a scale of 448.
       return {P::spread(P::multiply(P::from_e4m3(rows), P::power_of_two(P::bias - 8)), row)};
     } else if constexpr (format == WeightFormat::mxfp4) {
-      const u32 as_bf16 = ptx::permute_bytes(rows, 0, row == 0 ? 0x4040 : 0x4141) << 7;
-      const float scale = ptx::bits_float(as_bf16 << 16);
-      return {P::bf16 ? as_bf16 : ptx::pack<Layer::dtype>(scale, scale)};
-    } else if constexpr (Layer::scale_dtype == Layer::dtype) {
-      return {P::spread(rows, row)};
+      return {P::from_e8m0(rows, row)};
     } else {
-      const float scale = element_of<Layer::scale_dtype>(rows, row);
-      const u32 high = ptx::pack<Layer::dtype>(scale, scale);
-      const float rest = scale - element_of<Layer::dtype>(high, 0);
-      return {high, ptx::pack<Layer::dtype>(rest, rest)};
+      return Scale::of(P::spread(rows, row));
     }
   }
 

@@ -56,7 +56,7 @@ class Epilogue {
     const int column = groups_.of(lane % groups_out);
     const i64 stride = destination(params).stride;
     const int first_line = (G::gated ? lane % 4 / 2 * 8 : 0) + lane / 4;
-    u16* const output = destination(params).data + (first_row + first_line) * stride + column;
+    u16* const output = destination(params).data + (Layer::gemm_only ? 0 : first_row + first_line) * stride + column;
     const int lines_left = column < G::columns ? count - first_line : 0;
     MOEJIT_UNROLL
     for (int token = 0; token < 2 * Sums; token += 16) {
@@ -77,7 +77,9 @@ class Epilogue {
       MOEJIT_UNROLL
       for (int i = 0; i < groups_out / 2; ++i) {
         const Chunk chunk = *staging.at(8 * i + lane / 4, lane % 4);
-        if (token + 8 * i < lines_left) *reinterpret_cast<Chunk*>(output + (token + 8 * i) * stride) = chunk;
+        if (token + 8 * i >= lines_left) continue;
+        const int line = Layer::gemm_only ? rows[first_line + token + 8 * i].slot : token + 8 * i;
+        if (line >= 0) *reinterpret_cast<Chunk*>(output + line * stride) = chunk;
       }
     }
   }
@@ -87,6 +89,7 @@ class Epilogue {
   static constexpr int groups_out = G::gated ? 2 : 4;
 
   static MOEJIT_DEVICE Rows destination(const Params& params) {
+    if constexpr (Layer::gemm_only) return params.args.output;
     if constexpr (G::up) return {params.scratch.activations, G::columns};
     return Layer::layout == Layout::tokens ? Rows{params.scratch.slot_rows, G::columns} : params.args.output;
   }
@@ -98,7 +101,8 @@ class Epilogue {
     for (int i = 0; i < 2; ++i) {
       float sums[4] = {block0[i], block0[2 + i], block1[i], block1[2 + i]};
       if constexpr (Mixed) part_gate_from_up(sums);
-      const float factor = G::factor(expert_, rows[2 * (lane_index() % 4) + i].weight);
+      const float weight = rows[2 * (lane_index() % 4) + i].weight;
+      const float factor = G::factor(expert_, weight);
       MOEJIT_UNROLL
       for (int group = 0; group < 4; ++group) {
         if (G::row_scaled) sums[group] *= scales_[group];
@@ -109,6 +113,7 @@ class Epilogue {
       for (int group = 0; group < groups_out; ++group) {
         results[group][i] =
             G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) * smoothing_[group] : sums[group] * factor;
+        if (Layer::gemm_only) results[group][i] *= weight;
       }
     }
     MOEJIT_UNROLL

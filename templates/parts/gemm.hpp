@@ -7,6 +7,11 @@
 
 namespace moejit::device {
 
+/// Where Marlin keeps a column's bias, or its scale if it has only one.
+constexpr u32 marlin_channel_place(u32 column) {
+  return column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
+}
+
 /// `columns` outputs for each token, each a sum over `depth` inputs; a gated GEMM has two weight rows for each column.
 template <class LayerT, bool Up>
 struct Gemm {
@@ -22,8 +27,11 @@ struct Gemm {
   static constexpr bool block_scaled = Layer::weights == WeightFormat::fp8_block;
   static constexpr bool row_scaled =
       (is_bytewise(Layer::weights) && !block_scaled) || Layer::weights == WeightFormat::nvfp4;
-  /// The nvfp4 decoder leaves this factor for the fp32 scale to make up.
-  static constexpr float scale_gain = Layer::weights == WeightFormat::nvfp4 ? 128.0F : 1.0F;
+  /// The nvfp4 decoders leave this factor for the fp32 scale to make up.
+  static constexpr float scale_gain = Layer::weights != WeightFormat::nvfp4       ? 1.0F
+                                      : Layer::weight_layout == WeightLayout::own ? 128.0F
+                                      : Layer::dtype == Type::bf16                ? 0x1p-112F
+                                                                                  : 1.0F;
   static constexpr i64 expert_bytes = is_packed(Layer::weights)
                                           ? packing_of<Layer>.matrix_bytes(halves, columns, depth)
                                           : i64{halves} * columns * depth * (is_bytewise(Layer::weights) ? 1 : 2);
@@ -81,6 +89,7 @@ struct Gemm {
     return biased && !is_shared_slice<Layer>(expert) && column < columns;
   }
   static MOEJIT_DEVICE const u16* bias_address(const Args& args, int expert, int half, int column) {
+    if (Layer::weight_layout == WeightLayout::marlin) column = static_cast<int>(marlin_channel_place(column));
     const int index = gated && Layer::interleaved ? 2 * column + half : half * columns + column;
     return (Up ? args.gate_up_bias : args.down_bias) + (expert * columns * halves + index);
   }
@@ -119,16 +128,28 @@ MOEJIT_DEVICE Rows source_rows(const Params& params, bool input_is_copied) {
   return input_is_copied ? Rows{params.scratch.slot_rows, G::depth} : params.args.input;
 }
 
-/// Rows that arrive in expert order are their own slots, so nothing is stored for them.
+/// Rows that arrive in expert order are their own slots, so nothing is stored for them. A GEMM alone may send them
+/// elsewhere, or to slot -1, which is nowhere.
 template <class Layer>
 MOEJIT_DEVICE SortedRow sorted_row(const Params& params, int row) {
   if constexpr (Layer::layout == Layout::tokens) return params.scratch.rows[row];
-  return {row, params.args.weights.data != nullptr ? load_float(params.args.weights, row, 0) : 1.0F};
+  const Args& args = params.args;
+  int slot = row;
+  if (Layer::gemm_only && args.output_rows != nullptr) {
+    slot = is_index(args.output_rows[row], args.tokens) ? args.output_rows[row] : -1;
+  }
+  return {slot, args.weights.data != nullptr ? load_float(args.weights, row, 0) : 1.0F};
 }
 
 template <class Layer>
 MOEJIT_DEVICE int token_of(int slot) {
   return static_cast<int>(static_cast<u32>(slot) / Layer::slots_per_token);
+}
+
+/// The row of the caller's input behind a row in expert order.
+template <class Layer>
+MOEJIT_DEVICE int input_row(const Params& params, int row) {
+  return Layer::layout == Layout::tokens ? token_of<Layer>(params.scratch.rows[row].slot) : row;
 }
 
 struct TilePosition {

@@ -41,7 +41,7 @@ class JobQueue {
  public:
   using Position = RingPosition<Shape::jobs>;
   static constexpr int up_tiles = Gemm<Layer, true>::weight_tiles(Shape::rows);
-  static constexpr int down_tiles = Gemm<Layer, false>::weight_tiles(Shape::rows);
+  static constexpr int down_tiles = Layer::gemm_only ? 0 : Gemm<Layer, false>::weight_tiles(Shape::rows);
 
   MOEJIT_DEVICE void init(int working_threads) {
     for (int i = 0; i < Shape::jobs; ++i) {
@@ -81,7 +81,9 @@ class JobQueue {
         if (lane == 0) ptx::increment_release(unreported);
       }
       if (job.kind == JobKind::stop) return;
-      unreported = job.kind == JobKind::up ? &params.scratch.tiles[job.position.row_tile].finished_up_tiles : nullptr;
+      unreported = down_tiles > 0 && job.kind == JobKind::up
+                       ? &params.scratch.tiles[job.position.row_tile].finished_up_tiles
+                       : nullptr;
       previous = position;
       position.advance();
     }
@@ -112,7 +114,7 @@ class JobQueue {
   /// All the up tiles come first, so that a down tile seldom has to wait for its rows.
   static MOEJIT_DEVICE Job job_for(const Params& params, int ticket, int row_tiles) {
     if (ticket >= row_tiles * (up_tiles + down_tiles)) return {{}, JobKind::stop, {}};
-    const bool up = ticket < row_tiles * up_tiles;
+    const bool up = down_tiles == 0 || ticket < row_tiles * up_tiles;
     const int index = up ? ticket : ticket - row_tiles * up_tiles;
     const TilePosition position = tile_position<12>(index, row_tiles, up ? up_tiles : down_tiles);
     return {params.scratch.tiles[position.row_tile], up ? JobKind::up : JobKind::down, position};

@@ -47,6 +47,14 @@ MOEJIT_DEVICE float* row_scales(const Scratch& scratch, i64 row) {
   return (G::up ? scratch.input_scales : scratch.activation_scales) + row * ceil_div(G::depth, scale_block);
 }
 
+/// The caller's scale for one block of an input that arrives in 8 bits.
+template <class G>
+MOEJIT_DEVICE const float* given_scale(const Args& args, i64 row, int block) {
+  if constexpr (G::Layer::static_scales) return args.input_scale;
+  return static_cast<const float*>(args.input_scales.data) +
+         (row * args.input_scales.stride + (G::block_scaled ? block : 0));
+}
+
 template <class G>
 MOEJIT_DEVICE void store_quantized(const Scratch& scratch, u8* bytes, i64 row, int column, const Quantized& value) {
   *reinterpret_cast<EightBytes*>(bytes + column) = value.bytes;

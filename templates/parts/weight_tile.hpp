@@ -3,6 +3,7 @@
 #pragma once
 
 #include "parts/decode.hpp"
+#include "parts/foreign_tile.hpp"
 #include "parts/gemm.hpp"
 #include "parts/shared_tile.hpp"
 #include "ptx/mma.hpp"
@@ -162,10 +163,16 @@ class PackedTile : public TileRows<G, Rows, Depth, Packing::rows> {
   PackedUnit<typename G::Layer> units_[Rows / 16][Depth / span];
 };
 
-template <bool Packed, class G, int Rows, int Depth, int Run>
-struct CodeTile : PlainTile<G, Rows, Depth, Run> {};
 template <class G, int Rows, int Depth, int Run>
-struct CodeTile<true, G, Rows, Depth, Run> : PackedTile<G, Rows, Depth> {};
+constexpr auto code_tile_of() {
+  if constexpr (G::Layer::weight_layout != WeightLayout::own) {
+    return foreign_tile_of<G, Rows, Depth>();
+  } else if constexpr (is_packed(G::Layer::weights)) {
+    return PackedTile<G, Rows, Depth>{};
+  } else {
+    return PlainTile<G, Rows, Depth, Run>{};
+  }
+}
 
 template <int Count, int Rows>
 struct TileScales {
@@ -176,12 +183,12 @@ struct TileScales<0, Rows> {};
 
 /// With `Scaled` it also holds each row's fp32 scales, for sums that change scale before the epilogue.
 template <class G, int Rows, int Depth, int Run, bool Scaled>
-struct WeightTile : CodeTile<is_packed(G::Layer::weights), G, Rows, Depth, Run>,
+struct WeightTile : decltype(code_tile_of<G, Rows, Depth, Run>()),
                     TileScales<!Scaled           ? 0
                                : G::block_scaled ? ceil_div(Depth, scale_block)
                                                  : 1,
                                Rows> {
-  using Codes = CodeTile<is_packed(G::Layer::weights), G, Rows, Depth, Run>;
+  using Codes = decltype(code_tile_of<G, Rows, Depth, Run>());
   static constexpr int depth = Depth;
   static constexpr bool scaled = Scaled;
   static constexpr int scale_depth = G::block_scaled ? smaller(Depth, scale_block) : Depth;

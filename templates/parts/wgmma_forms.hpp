@@ -4,6 +4,7 @@
 
 #include "parts/decode.hpp"
 #include "parts/epilogue.hpp"
+#include "parts/foreign_tile.hpp"
 #include "parts/job_queue.hpp"
 #include "ptx/wgmma.hpp"
 
@@ -125,18 +126,28 @@ struct WideForm {
   }
 };
 
-/// Packed weights, decoded in registers. While one warpgroup decodes, the other has the tensor cores.
+/// Weights that an import call has packed.
 template <class Layer, class Shape>
-struct PackedForm {
-  struct Weights {
-    PackedUnit<Layer> units[Shape::rows / 32][2];
+struct PackedWeights {
+  static constexpr int terms = PackedUnit<Layer>::terms;
+  PackedUnit<Layer> units[Shape::rows / 16];
 
-    MOEJIT_DEVICE void fetch(const WeightOrigin& origin, int k, ptx::Barrier* full) {
-      ptx::arrive_expecting(full, sizeof units);
-      ptx::copy_box(units, origin.map, 0, (origin.k + k) / Packing::depth,
-                    origin.column / Packing::rows * (origin.gated ? 2 : 1), origin.matrix, full, origin.policy);
-    }
+  MOEJIT_DEVICE void fetch(const WeightOrigin& origin, int k, ptx::Barrier* full) {
+    ptx::arrive_expecting(full, sizeof units);
+    ptx::copy_box(units, origin.map, 0, (origin.k + k) / Packing::depth,
+                  origin.column / Packing::rows * (origin.gated ? 2 : 1), origin.matrix, full, origin.policy);
+  }
 
+  template <class S>
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 /*first_k*/, int term) {
+    units[first_row / 16].decode(a, term);
+  }
+};
+
+/// Weights that are decoded in registers. While one warpgroup decodes, the other has the tensor cores.
+template <class Layer, class Shape, class Codes>
+struct DecodedForm {
+  struct Weights : Codes {
     template <class G, class S>
     static MOEJIT_DEVICE ColumnGroups column_groups(int first_column, int warp) {
       return ColumnGroups::of_adjacent_blocks<G, S>(first_column + warp * 32 / G::halves);
@@ -151,13 +162,13 @@ struct PackedForm {
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
-      const Stage& stage = ring.wait_until_full();
+      Stage& stage = ring.wait_until_full();
       if (pass.gathered) ptx::fence_async_proxy();
       MOEJIT_NO_UNROLL
-      for (int term = 0; term < PackedUnit<Layer>::terms; ++term) {
+      for (int term = 0; term < Codes::terms; ++term) {
         u32 fragments[2][4][4];
-        stage.weights.units[pass.warp][0].decode(fragments[0], term);
-        stage.weights.units[pass.warp][1].decode(fragments[1], term);
+        stage.weights.template load<void>(fragments[0], 32 * pass.warp, 0, term);
+        stage.weights.template load<void>(fragments[1], 32 * pass.warp + 16, 0, term);
         ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
             sums[0], sums[1], fragments, descriptor(&ring.stages[0].tokens) + ring.descriptor_offset(), step + term > 0,
             pass.units);
@@ -231,8 +242,10 @@ struct ByteForm {
 
 template <class Layer, class Shape>
 constexpr auto form_of() {
-  if constexpr (is_packed(Layer::weights)) {
-    return PackedForm<Layer, Shape>{};
+  if constexpr (Layer::weight_layout != WeightLayout::own) {
+    return DecodedForm<Layer, Shape, decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows, 64>())>{};
+  } else if constexpr (is_packed(Layer::weights)) {
+    return DecodedForm<Layer, Shape, PackedWeights<Layer, Shape>>{};
   } else if constexpr (is_bytewise(Layer::weights)) {
     return ByteForm<Layer, Shape>{};
   } else {

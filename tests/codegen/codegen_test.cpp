@@ -28,6 +28,16 @@ Spec random_spec(std::mt19937& random) {
   spec.weight_only = is_bytewise(spec) && pick({0, 1}) == 0;
   spec.batch_invariant = pick({0, 1, 2}) == 0;
   spec.shared_intermediate = spec.intermediate * pick({0, 0, 1, 8});
+  if (spec.weights == WeightFormat::fp8_group || pick({0, 1, 2, 3}) == 0) {
+    spec.gemm_only = true;
+    spec.shared_intermediate = 0;
+    if (is_packed(spec)) {
+      spec.weight_layout =
+          packing_of(spec).is_integer() && pick({0, 1}) == 0 ? WeightLayout::wna16 : WeightLayout::marlin;
+      spec.activation = Activation::none;
+      spec.hidden = ceil_div(spec.hidden, 128) * 128;
+    }
+  }
   if (pick({0, 1, 2, 3}) == 0) {
     spec.layout = Layout::batched;
     spec.top_k = 1;
@@ -68,11 +78,14 @@ TEST(Choice, WeightOnlyLayersNeverQuantizeActivations) {
   }
 }
 
-TEST(Choice, CallsWithFewActivationsKeep16BitsByDefault) {
+TEST(Choice, CallsWithFewActivationsKeep16Bits) {
   constexpr Spec narrow{
       .experts = 8, .top_k = 2, .hidden = 336, .intermediate = 240, .weights = WeightFormat::fp8_block};
   for (const int tokens : token_ranges(256)) {
     EXPECT_EQ(quantizes_activations(narrow, default_config(narrow, {90}, tokens)), tokens > 32) << tokens;
+    for (const Config& config : candidate_configs(narrow, {90}, tokens)) {
+      EXPECT_TRUE(tokens > 32 || !quantizes_activations(narrow, config)) << to_string(config);
+    }
   }
 }
 

@@ -57,7 +57,7 @@ Spec quantized(WeightFormat format) {
 
 std::vector<Spec> quantized_specs() {
   std::vector<Spec> specs;
-  for (std::size_t i = 1; i < codegen::names<WeightFormat>.size(); ++i)
+  for (std::size_t i = 1; i <= static_cast<std::size_t>(WeightFormat::nvfp4); ++i)
     specs.push_back(quantized(static_cast<WeightFormat>(i)));
   return specs;
 }
@@ -83,11 +83,12 @@ TEST(Features, EveryRouterActivationAndLayoutCompilesCleanly) {
   const codegen::Target target;
   Kernels kernels;
   // The first few-token kernel both routes and activates.
-  for (std::size_t i = 0; i < std::max(codegen::names<Router>.size(), codegen::names<Activation>.size()); ++i) {
+  constexpr auto activations = static_cast<std::size_t>(Activation::none);
+  for (std::size_t i = 0; i < std::max(codegen::names<Router>.size(), activations); ++i) {
     Spec spec = few_large_experts;
     spec.top_k = 1;
     spec.router = static_cast<Router>(i % codegen::names<Router>.size());
-    spec.activation = static_cast<Activation>(i % codegen::names<Activation>.size());
+    spec.activation = static_cast<Activation>(i % activations);
     spec.hash_routing = spec.router == Router::sqrtsoftplus;
     kernels[fmt::format("{} with {}", codegen::name_of(spec.router), codegen::name_of(spec.activation))] =
         default_plan(spec, target).front().kernels.front();
@@ -97,6 +98,28 @@ TEST(Features, EveryRouterActivationAndLayoutCompilesCleanly) {
     const codegen::Program largest = default_plan(spec, target).back();
     for (const codegen::KernelSource& kernel : largest.kernels) {
       kernels[fmt::format("{} for the {} layout", kernel.name, codegen::name_of(layout))] = kernel;
+    }
+  }
+  expect_clean_compiles(kernels, target);
+}
+
+TEST(Features, GemmsOnOtherLibrariesLayoutsCompileCleanly) {
+  const codegen::Target target;
+  Kernels kernels;
+  for (const WeightLayout layout : {WeightLayout::marlin, WeightLayout::wna16}) {
+    const Spec spec{.experts = 128,
+                    .top_k = 8,
+                    .hidden = 2880,
+                    .intermediate = 1472,
+                    .weights = WeightFormat::int4,
+                    .activation = Activation::none,
+                    .group_size = 32,
+                    .zero_points = true,
+                    .gemm_only = true,
+                    .weight_layout = layout};
+    const std::vector<codegen::Program> plan = default_plan(spec, target);
+    for (const codegen::Program& program : {plan.front(), plan.back()}) {
+      kernels[fmt::format("{} for {}", to_string(program.config), codegen::name_of(layout))] = program.kernels.back();
     }
   }
   expect_clean_compiles(kernels, target);

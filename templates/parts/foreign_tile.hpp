@@ -1,0 +1,265 @@
+// Stages of quantised weights that another library laid out, read in place. Like a packed tile, each is filled by
+// cp.async and read as the fragments of 16 rows by 64 of K. Their integer codes are unsigned.
+#pragma once
+
+#include "parts/decode.hpp"
+#include "parts/gemm.hpp"
+#include "parts/shared_tile.hpp"
+
+namespace moejit::device {
+
+template <class G, int Depth>
+class ForeignTile {
+ public:
+  static constexpr int span = 64;
+  static constexpr int terms = 1;
+
+ protected:
+  using Layer = typename G::Layer;
+  using P = Pairs<Layer::dtype>;
+  static constexpr Packing packing = packing_of<Layer>;
+  static constexpr int bits = packing.code_bits();
+  static constexpr int group_size = packing.group_depth() > 0 ? packing.group_depth() : G::depth;
+  static constexpr int groups = G::depth / group_size;
+  static constexpr int tile_groups = groups > 1 ? ceil_div(Depth, group_size) : 1;
+  static constexpr u32 middle = P::both(1 << (bits - 1));
+
+  static constexpr u32 tile_group(u32 k) { return tile_groups > 1 ? k / group_size : 0; }
+
+  /// Calls `work(i)` for this thread's share of `Count` items.
+  template <int Threads, int Count, class Work>
+  static MOEJIT_DEVICE void share(Work work) {
+    MOEJIT_UNROLL
+    for (int first = 0; first < Count; first += Threads) {
+      const u32 i = static_cast<u32>(first) + static_cast<u32>(ptx::thread_index()) % Threads;
+      if (Count % Threads == 0 || static_cast<int>(i) < Count) work(i);
+    }
+  }
+
+  /// Each half of `codes` and `zeros` has its field at the bottom, and each half of `scales` is one scale.
+  static MOEJIT_DEVICE u32 dequantize(u32 codes, u32 zeros, u32 scales) {
+    // vLLM has folded into its scales what these small floats lack, except for mxfp4.
+    if constexpr (Layer::weights == WeightFormat::fp8_group)
+      return P::multiply(P::template tiny_from_e4m3<2>(codes), scales);
+    if constexpr (packing.scale_bytes() == 1) {
+      const u32 tiny = P::from_e2m1(ptx::mask_or(codes << 12, P::signs, codes << 6 & P::both(0x1C0)), 0);
+      return P::multiply(Layer::weights == WeightFormat::mxfp4 ? P::multiply(tiny, P::power_of_two(P::bias - 1)) : tiny,
+                         scales);
+    }
+    const auto exact = [](u32 fields) {
+      return bits == 4 ? ptx::mask_or(fields, P::both(15), P::integer_base) : P::from_int8(fields ^ middle);
+    };
+    u32 value = exact(codes);
+    if constexpr (Layer::zero_points) value = P::add(value, exact(zeros) ^ P::signs);
+    if constexpr (!Layer::zero_points && bits == 4) value = P::add(value, middle | P::integer_base | P::signs);
+    return GroupScale<Layer>::of(scales).times(value, 0);
+  }
+};
+
+/// Marlin keeps each 16 of K as one run, in which a lane has adjacent words for its four blocks of every 64 columns.
+template <class G, int Rows, int Depth>
+class MarlinTile : public ForeignTile<G, Depth> {
+  using Base = ForeignTile<G, Depth>;
+  using Base::bits, Base::groups, Base::tile_groups;
+  using typename Base::Layer, typename Base::P;
+  static_assert(Rows % 64 == 0);
+
+ public:
+  template <int Threads, class S>
+  MOEJIT_DEVICE void copy(const Args& args, int expert, int weight_tile, int first_k, u64 policy) {
+    const int first_column = weight_tile * Rows;
+    // Each array is [E, lines, N] with `column_bits` for a column of a line.
+    const auto copy_lines = [&]<int Lines, int Chunks>(Chunk(&to)[Lines][Chunks], const void* array, int lines,
+                                                       int first_line) {
+      constexpr int column_bits = 128 * Chunks / Rows;
+      constexpr i64 line_bytes = i64{G::columns} * column_bits / 8;
+      const u8* first = static_cast<const u8*>(array) + (i64{expert} * lines + first_line) * line_bytes +
+                        first_column * column_bits / 8;
+      Base::template share<Threads, Lines * Chunks>([&](u32 i) {
+        const bool inside = (G::columns % Rows == 0 || first_column + i % Chunks * 128 / column_bits < G::columns) &&
+                            (G::depth % Depth == 0 || first_line + static_cast<int>(i / Chunks) < lines);
+        ptx::copy_async<false>(&to[0][0] + i % Threads, i / Threads * Threads * 16,
+                               first + (i / Chunks * line_bytes + i % Chunks * 16), inside, policy);
+      });
+    };
+    copy_lines(codes_, args.gate_up, G::depth / 16, first_k / 16);
+    const GroupTerms& all = args.group_terms;
+    if constexpr (Layer::indexed_groups) {
+      if (ptx::thread_index() % Threads == 0) origin_ = {&all, expert, first_column, first_k};
+    } else {
+      copy_lines(scales_, all.scales, groups, first_k / Base::group_size);
+      if constexpr (Layer::zero_points) copy_lines(zeros_, all.zeros, groups, first_k / Base::group_size);
+    }
+  }
+
+  template <class S>
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int /*term*/) {
+    const auto lane = static_cast<u32>(lane_index());
+    MOEJIT_UNROLL
+    for (u32 step = 0; step < 4; ++step) {
+      // A warp reads two blocks, so one load of 32 rows' words serves both calls.
+      struct alignas(2 * bits) Words {
+        u32 of[bits / 2];
+      };
+      const u32 k = first_k + 16 * step;
+      const Words words =
+          reinterpret_cast<const Words*>(codes_[k / 16])[first_row / 64 * 64 + 2 * lane + first_row / 32 % 2];
+      MOEJIT_UNROLL
+      for (u32 fragment = 0; fragment < 4; ++fragment) {
+        const u32 lower = fragment % 2;
+        const u32 later = fragment / 2;
+        const u32 block = first_row / 16 % 2;
+        const u32 codes =
+            bits == 4 ? words.of[block] >> 4 * (2 * lower + later) : words.of[2 * block + lower] >> 8 * later;
+        const u32 row = first_row + 8 * lower + lane / 4;
+        const Terms terms = Layer::indexed_groups
+                                ? indexed_terms(row, k + 8 * later + 2 * (lane % 4))
+                                : terms_in(scales_[Base::tile_group(k)], zeros_[Base::tile_group(k)], row, groups == 1);
+        a[step][fragment] = Base::dequantize(codes, terms.zeros, terms.scales);
+      }
+    }
+  }
+
+ private:
+  struct Terms {
+    u32 scales;
+    u32 zeros;
+  };
+
+  /// One column's scale and zero, twice each, from a group's line of them.
+  static MOEJIT_DEVICE Terms terms_in(const void* scales, const void* zeros, u32 column, bool only_group) {
+    const u32 place = column / 64 * 64 + column % 8 * 8 + column % 64 / 8;
+    if constexpr (Base::packing.scale_bytes() == 1) {
+      return {byte_scale(static_cast<const u32*>(scales)[place / 4], place % 2 * 2 + place / 2 % 2), 0};
+    }
+    const u32 scale_place = only_group ? marlin_channel_place(column) : place;
+    Terms terms{P::spread(static_cast<const u32*>(scales)[scale_place / 2], static_cast<int>(scale_place % 2)), 0};
+    if constexpr (Layer::zero_points) {
+      constexpr u32 per_word = 32 / bits;
+      const u32 field = place % per_word / 2 + per_word / 2 * (place % 2);
+      terms.zeros = P::spread(static_cast<const u32*>(zeros)[place / per_word] >> bits * field, 0);
+    }
+    return terms;
+  }
+
+  /// An nvfp4 scale is the top of an fp16 without its sign.
+  static MOEJIT_DEVICE u32 byte_scale(u32 bytes, u32 which) {
+    if constexpr (Layer::weights == WeightFormat::mxfp4) return P::from_e8m0(bytes, which);
+    const u32 as_fp16 = P::both(bytes >> 8 * which & 0xFF) << 7;
+    const float scale = element_of<Type::fp16>(as_fp16, 0) * 0x1p112F;
+    return P::bf16 ? ptx::pack<Type::bf16>(scale, scale) : as_fp16;
+  }
+
+  /// A shard of a reordered K has groups of any length, so each of a pair of weights looks its own up, through L1.
+  [[nodiscard]] MOEJIT_DEVICE Terms indexed_terms(u32 row, u32 k) const {
+    const GroupTerms& all = *origin_.terms;
+    const u32 column = smaller<u32>(origin_.column + row, G::columns - 1);
+    const int* index = all.index + i64{origin_.expert} * G::depth + smaller<u32>(origin_.k + k, G::depth - 2);
+    Terms each[2];
+    MOEJIT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const i64 line = i64{origin_.expert} * all.groups + (is_index(index[i], all.groups) ? index[i] : 0);
+      each[i] = terms_in(all.scales + line * G::columns,
+                         static_cast<const u8*>(all.zeros) + line * (G::columns * bits / 8), column, all.groups == 1);
+    }
+    return {ptx::permute_bytes(each[0].scales, each[1].scales, 0x5410),
+            ptx::permute_bytes(each[0].zeros, each[1].zeros, 0x5410)};
+  }
+
+  struct Origin {
+    const GroupTerms* terms;
+    int expert, column, k;
+  };
+
+  Chunk codes_[Depth / 16][Rows * bits / 8];
+  Chunk scales_[tile_groups][Rows * Base::packing.scale_bytes() / 16];
+  Chunk zeros_[tile_groups][Layer::zero_points ? Rows * bits / 128 : 1];
+  Origin origin_;
+};
+
+/// moe_wna16 keeps a column's codes as one run of bytes, and its scales as another. The smallest copy is a word, so a
+/// stage holds the words in which its scales and zeros lie.
+template <class G, int Rows, int Depth>
+class Wna16Tile : public ForeignTile<G, Depth> {
+  using Base = ForeignTile<G, Depth>;
+  using Base::bits, Base::groups, Base::tile_groups;
+  using typename Base::Layer, typename Base::P;
+  static constexpr u32 chunks = Depth * bits / 128;
+  static constexpr u32 per_word = groups % 2 == 0 && tile_groups % 2 == 0 ? 2 : 1;
+  static constexpr u32 zero_rows = Rows * bits / 8;
+
+ public:
+  template <int Threads, class S>
+  MOEJIT_DEVICE void copy(const Args& args, int expert, int weight_tile, int first_k, u64 policy) {
+    const i64 first_row = i64{expert} * G::columns + weight_tile * Rows;
+    const int first_group = first_k / Base::group_size;
+    const auto inside = [&](u32 row, u32 k) {
+      return (G::columns % Rows == 0 || weight_tile * Rows + row < G::columns) &&
+             (G::depth % Depth == 0 || first_k + k < G::depth);
+    };
+    const u8* codes = static_cast<const u8*>(args.gate_up) + (first_row * G::depth + first_k) * bits / 8;
+    Base::template share<Threads, Rows * chunks>([&](u32 i) {
+      const u32 more = i / Threads * Threads / chunks;
+      ptx::copy_async<true>(codes_.at(i % Threads / chunks + more % 8, i % chunks), codes_.offset_of(more),
+                            codes + (i64{i / chunks} * (G::depth * bits / 8) + i % chunks * 16),
+                            inside(i / chunks, i % chunks * 128 / bits), policy);
+    });
+    const auto* scales = reinterpret_cast<const u32*>(args.group_terms.scales + first_row * groups);
+    Base::template share<Threads, Rows * tile_groups / per_word>([&](u32 i) {
+      const u32 group = i / Rows * per_word;
+      ptx::copy_word_async(&scales_[0][0] + i, scales + (i % Rows * groups + first_group + group) / 2,
+                           inside(i % Rows, group * Base::group_size));
+    });
+    const auto* zeros = static_cast<const u32*>(args.group_terms.zeros) + first_row * bits / 32 * groups;
+    Base::template share<Threads, Layer::zero_points ? zero_rows * tile_groups : 0>([&](u32 i) {
+      ptx::copy_word_async(&zeros_[0][0] + i, zeros + (i % zero_rows * groups + first_group + i / zero_rows) / 4,
+                           inside(i % zero_rows * 8 / bits, i / zero_rows * Base::group_size));
+    });
+    if (ptx::thread_index() % Threads == 0) first_group_ = first_group;
+  }
+
+  template <class S>
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int /*term*/) {
+    const auto lane = static_cast<u32>(lane_index());
+    MOEJIT_UNROLL
+    for (u32 i = 0; i < 16; ++i) {
+      const u32 row = first_row + i % 2 * 8 + lane / 4;
+      const u32 k = first_k + i / 2 * 8;
+      u32 codes = 0;
+      if constexpr (bits == 4) {
+        // The multiply moves a byte's high code to the bottom of the high half.
+        const Chunk chunk = *codes_.at(row, k / 32);
+        codes = ptx::permute_bytes(chunk.pairs[k / 8 % 4], 0, 0x4440 | lane % 4) * 0x1001;
+      } else {
+        codes = ptx::permute_bytes(reinterpret_cast<const u16*>(codes_.at(row, k / 16))[k / 8 % 2 * 4 + lane % 4], 0,
+                                   0x1100);
+      }
+      const u32 group = Base::tile_group(k);
+      const u32 half = per_word == 2 ? group % 2 : (row * groups + first_group_ + group) % 2;
+      u32 zeros = 0;
+      if constexpr (Layer::zero_points) {
+        const u32 byte = (row * bits / 8 * groups + first_group_ + group) % 4;
+        zeros = P::spread(zeros_[group][row * bits / 8] >> (8 * byte + row * bits % 8), 0);
+      }
+      a[i / 4][i % 4] =
+          Base::dequantize(codes, zeros, P::spread(scales_[group / per_word][row], static_cast<int>(half)));
+    }
+  }
+
+ private:
+  SharedTile<Rows, 8 * chunks> codes_;
+  u32 scales_[tile_groups / per_word][Rows];
+  u32 zeros_[tile_groups][Layer::zero_points ? zero_rows : 1];
+  u32 first_group_;
+};
+
+template <class G, int Rows, int Depth>
+constexpr auto foreign_tile_of() {
+  if constexpr (G::Layer::weight_layout == WeightLayout::marlin) {
+    return MarlinTile<G, Rows, Depth>{};
+  } else {
+    return Wna16Tile<G, Rows, Depth>{};
+  }
+}
+
+}  // namespace moejit::device
