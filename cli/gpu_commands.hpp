@@ -24,6 +24,8 @@ struct RunOptions {
   std::optional<int> repeats;
   bool check_only = false;
   bool skew = false;
+  int block_rows = 0;
+  int choices = 1;
   bool json = false;
 };
 int run(const RunOptions& options);
@@ -45,10 +47,13 @@ struct BenchOptions {
   std::string as_weights;  ///< Replaces the format of the suite's chosen rows
   std::vector<std::string> layers;
   std::vector<int> tokens;
-  std::vector<std::string> configs;  ///< Each a config, "default" or "@FILE"
+  std::vector<std::string> configs;   ///< Each a config, "default" or "@FILE"
+  std::vector<std::string> variants;  ///< Each "FIELD=VALUE[,FIELD=VALUE]"
   bool candidates = false;
   bool profile_steps = false;
   bool skew = false;
+  int block_rows = 0;
+  int choices = 1;
   bool csv = false;
   bool json = false;
 };

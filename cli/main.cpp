@@ -123,7 +123,18 @@ void add_first_use(CLI::App& command, FirstUseOptions& first_use) {
   command.add_option("--budget", first_use.budget, "Seconds for that search");
 }
 
-void add_skew(CLI::App& command, bool& skew) { command.add_flag("--skew", skew, "Make some experts far more popular"); }
+template <class Options>
+void add_routing(CLI::App& command, Options& options) {
+  command.add_flag("--skew", options.skew, "Make some experts far more popular");
+  command
+      .add_option("--blocks", options.block_rows,
+                  "With --gemm-only: list the slots in blocks of so many, in place of ids")
+      ->type_name("ROWS");
+  command
+      .add_option("--choices", options.choices,
+                  "Sorted and batched layouts: the rows come from tokens that each chose K experts")
+      ->type_name("K");
+}
 
 void add_run(CLI::App& app) {
   auto [command, options] = add_command(app, "run", "Run a layer on random data, check it and time it", run);
@@ -135,7 +146,7 @@ void add_run(CLI::App& app) {
   command.add_option("--repeats", options.repeats, "Runs that must give identical bits; 100, or 10 of a large output")
       ->check(CLI::Range(0, 1000000));
   command.add_flag("--check-only", options.check_only, "Time nothing, as suits a sanitizer");
-  add_skew(command, options.skew);
+  add_routing(command, options);
   add_first_use(command, options.first_use);
   add_kernel_options(command, options.kernels);
 }
@@ -164,10 +175,15 @@ void add_bench(CLI::App& app) {
       ->allow_extra_args(false);
   command.add_option("--config", options.configs, "Time this config, 'default' or each line of @FILE; repeatable")
       ->allow_extra_args(false);
-  command.add_flag("--candidates", options.candidates, "Time every config that tuning would try");
+  command
+      .add_option("--variant", options.variants,
+                  "Also time each row with these fields changed, in turns with the plain row")
+      ->type_name("FIELD=VALUE[,FIELD=VALUE]")
+      ->allow_extra_args(false);
+  command.add_flag("--candidates", options.candidates, "Time every candidate that tuning starts from");
   command.add_flag("--profile-steps", options.profile_steps, "Also give the time that each launch adds");
   command.add_flag("--csv", options.csv, "Report as CSV")->excludes("--json");
-  add_skew(command, options.skew);
+  add_routing(command, options);
   add_first_use(command, options.first_use);
   add_kernel_options(command, options.kernels);
 }
