@@ -28,7 +28,8 @@ moejit_status moejit_importer_create(const moejit_spec* spec, int32_t checkpoint
     importing::check_importable(request.spec, kind);
     const runtime::RelaxedCaptureScope relaxed;
     const runtime::Device device = runtime::open_device(request.options.device, request.options.portable != 0);
-    runtime::Compiler compiler(request.settings, device.target, runtime::driver().version);
+    runtime::Compiler compiler(request.settings, device.target, runtime::driver().version,
+                               runtime::flags_of(request.spec) + " --max-tokens 1");
     *importer = new moejit_importer(device, compiler, request.spec, kind);
   });
 }

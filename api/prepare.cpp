@@ -10,21 +10,19 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-Stats stats_of(const runtime::Compiler& compiler, int tuned, Clock::time_point start) {
-  const runtime::Compiler::Counts counts = compiler.counts();
-  return {.compiled = counts.compiled,
-          .cached = counts.cached,
-          .tuned = tuned,
-          .seconds = std::chrono::duration<double>(Clock::now() - start).count()};
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+std::string plan_flags(const Spec& spec, int max_tokens) {
+  return fmt::format("{} --max-tokens {} --no-extras", runtime::flags_of(spec), max_tokens);
 }
 
 /// A cache may have been given its records after it was built.
 runtime::Plan plan_or_defaults(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec,
-                               int max_tokens, const std::vector<codegen::Config>& configs) {
+                               int max_tokens, const runtime::Configs& configs) {
   try {
     return {device, compiler, spec, max_tokens, configs};
   } catch (const Failure& miss) {
-    const std::vector<codegen::Config> defaults = runtime::default_configs(spec, compiler.target(), max_tokens);
+    const runtime::Configs defaults = runtime::default_configs(spec, compiler.target(), max_tokens);
     if (miss.fault() != Fault::no_compiler || configs == defaults) throw;
     try {
       runtime::Plan plan(device, compiler, spec, max_tokens, defaults);
@@ -46,39 +44,79 @@ Prepared prepare_plan(const Spec& spec, int max_tokens, const runtime::Device& d
   codegen::check_buildable(spec, max_tokens);
   const runtime::RelaxedCaptureScope relaxed;
   const runtime::ContextScope scope(device);
-  runtime::Compiler compiler(settings, device.target, runtime::driver().version);
+  runtime::Compiler compiler(settings, device.target, runtime::driver().version, plan_flags(spec, max_tokens));
   const tuning::Search search = settings.tune ? tuning::Search::if_unrecorded : tuning::Search::never;
   const tuning::Choices choices =
       tuning::choose_configs(device, compiler, spec, max_tokens, search, settings.tune_seconds);
   runtime::Plan plan = plan_or_defaults(device, compiler, spec, max_tokens, choices.configs);
-  const Stats stats = stats_of(compiler, choices.searched, start);
+  const runtime::Compiler::Counts counts = compiler.counts();
+  const Stats stats{counts.compiled, counts.cached, choices.searched, seconds_since(start)};
   settings.log(LogLevel::info, fmt::format("plan for {}: {} kernels compiled, {} cached, {} ranges tuned, in {:.3f} s",
                                            device.name, stats.compiled, stats.cached, stats.tuned, stats.seconds));
   return {std::move(plan), stats};
 }
 
-Stats build_cache(const Spec& spec, int max_tokens, const codegen::Target& target, const runtime::Settings& settings) {
-  const Clock::time_point start = Clock::now();
-  codegen::check_buildable(spec, max_tokens);
-  // Elsewhere a cache that takes nothing is a warning. Here filling it is the whole job.
-  std::string warning;
-  runtime::Settings watched = settings;
-  watched.log = [&](LogLevel level, std::string_view message) {
-    if (level == LogLevel::warning) warning = message;
-    settings.log(level, message);
+CacheBuilder::Batch& CacheBuilder::batch_for(const codegen::Target& target) {
+  for (Batch& batch : batches_) {
+    if (batch.compiler.target() == target) return batch;
+  }
+  runtime::Settings settings = settings_;
+  // Pruning waits for the end, when it is known what to spare.
+  settings.cache.limit = cache::no_limit;
+  settings.log = [this](LogLevel level, std::string_view message) {
+    if (level == LogLevel::warning) last_warning_ = message;
+    settings_.log(level, message);
   };
-  runtime::Compiler compiler(watched, target);
-  std::vector<codegen::Program> programs;
-  for (const std::vector<codegen::Config>& configs : tuning::known_configs(compiler, spec, max_tokens)) {
-    for (codegen::Program& program : runtime::generate_ranges(spec, target, max_tokens, configs)) {
-      programs.push_back(std::move(program));
+  return batches_.emplace_back(std::move(settings), target);
+}
+
+void CacheBuilder::add_plan(const Spec& spec, int max_tokens, const codegen::Target& target) {
+  codegen::check_buildable(spec, max_tokens);
+  for (const runtime::Configs& configs : tuning::known_configs(batch_for(target).compiler, spec, max_tokens)) {
+    add(runtime::sources_of(runtime::generate_ranges(spec, target, max_tokens, configs)), target,
+        plan_flags(spec, max_tokens));
+  }
+}
+
+void CacheBuilder::add(std::vector<runtime::Source> sources, const codegen::Target& target,
+                       const std::string& build_flags) {
+  Batch& batch = batch_for(target);
+  for (runtime::Source& source : sources) {
+    source.build_flags = build_flags;
+    batch.sources.push_back(std::move(source));
+  }
+}
+
+Stats CacheBuilder::build() {
+  Stats stats;
+  cache::Keys keys;
+  for (auto& [compiler, sources] : batches_) {
+    compiler.cubins(sources);
+    compiler.forget();
+    const runtime::Compiler::Counts counts = compiler.counts();
+    // Elsewhere a cache that takes nothing is a warning. Here filling it is the whole job.
+    if (counts.unstored > 0) {
+      throw Failure(Fault::io, "{} kernels were compiled but not stored: {}", counts.unstored, last_warning_);
     }
+    stats.compiled += counts.compiled;
+    stats.cached += counts.cached;
+    for (const runtime::Source& source : sources) keys.insert(compiler.key_of(source));
   }
-  compiler.cubins(runtime::sources_of(programs));
-  if (const int unstored = compiler.counts().unstored; unstored > 0) {
-    throw Failure(Fault::io, "{} kernels were compiled but not stored: {}", unstored, warning);
+  const cache::Layers& layers = settings_.cache;
+  const std::uint64_t size = stats.compiled > 0 ? cache::prune(layers.writable, layers.limit, keys).left : 0;
+  if (size > layers.limit) {
+    cache::prune(layers.writable, layers.limit);
+    throw Failure(Fault::io, "these kernels take {}, and the cache's limit is {}; raise MOEJIT_CACHE_LIMIT",
+                  cache::size_text(size), cache::size_text(layers.limit));
   }
-  return stats_of(compiler, 0, start);
+  stats.seconds = seconds_since(start_);
+  return stats;
+}
+
+Stats build_cache(const Spec& spec, int max_tokens, const codegen::Target& target, const runtime::Settings& settings) {
+  CacheBuilder builder(settings);
+  builder.add_plan(spec, max_tokens, target);
+  return builder.build();
 }
 
 }  // namespace moejit::api

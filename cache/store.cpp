@@ -1,130 +1,137 @@
 #include "cache/store.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <fstream>
+#include <future>
+#include <mutex>
 #include <optional>
-#include <random>
 #include <system_error>
 #include <utility>
 
-#include "cache/key.hpp"
+#include "cache/entry.hpp"
+#include "cache/file.hpp"
 
 namespace moejit::cache {
-namespace {
 
 namespace fs = std::filesystem;
 
-/// Hundreds of times any cubin or record, so that a stray huge file is not read.
-constexpr std::uintmax_t max_file_bytes = 64 << 20;
+/// The writable layer's size: measured once, before the first write, and then kept by adding.
+struct Store::Usage {
+  std::once_flag started;
+  std::future<std::uint64_t> measuring;
+  std::mutex mutex;  // Guards what follows, and taking the measure
+  std::uint64_t total = 0;
+  std::uint64_t own = 0;
+};
 
-fs::path entry_name(std::string_view key) { return fs::path("entries") / key; }
+Store::Store(Layers layers, Log log)
+    : layers_(std::move(layers)), log_(std::move(log)), usage_(std::make_unique<Usage>()) {}
 
-/// The checksum covers the key too, so another key's entry does not pass.
-std::string entry_header(std::string_view key, std::string_view payload) {
-  return fmt::format("moejit-entry 1 {}\n", digest_of(key, payload));
-}
+Store::~Store() = default;
 
-std::optional<std::string> read_file(const fs::path& path) {
-  std::error_code error;
-  const std::uintmax_t size = fs::file_size(path, error);  // Fails for a pipe, which opening would wait on
-  if (error || size > max_file_bytes) return {};
-  std::ifstream file(path, std::ios::binary | std::ios::ate);
-  // The size of what was opened: the name may have passed to another file meanwhile.
-  const std::streamoff opened_size = file.tellg();
-  if (!std::in_range<std::size_t>(opened_size) || std::cmp_greater(opened_size, max_file_bytes)) return {};
-  std::string bytes(static_cast<std::size_t>(opened_size), '\0');
-  if (!file.seekg(0).read(bytes.data(), opened_size)) return {};
-  return bytes;
-}
-
-std::error_code last_error() { return {errno, std::generic_category()}; }
-
-std::error_code write_new_file(const fs::path& path, std::string_view bytes) {
-  const int file = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (file < 0) return last_error();
-  std::error_code error;
-  while (!bytes.empty() && !error) {
-    const ssize_t written = ::write(file, bytes.data(), bytes.size());
-    if (written >= 0) bytes.remove_prefix(static_cast<std::size_t>(written));
-    if (written < 0 && errno != EINTR) error = last_error();
-  }
-  // EINVAL only says that this file system cannot sync.
-  if (!error && ::fsync(file) != 0 && errno != EINVAL) error = last_error();
-  if (::close(file) != 0 && !error) error = last_error();
-  return error;
-}
-
-/// Makes the folder if it is missing. One that cannot be made is left for the first write to report.
-bool is_open_to_others(const fs::path& folder) {
-  std::error_code ignored;
-  fs::create_directories(folder.parent_path(), ignored);
-  ::mkdir(folder.c_str(), S_IRWXU);
+bool Store::trusts_writable() const {
+  if (layers_.writable.empty() || !layers_.must_be_private) return !layers_.writable.empty();
   struct stat status {};
-  if (::stat(folder.c_str(), &status) != 0) return false;
+  if (::stat(layers_.writable.c_str(), &status) != 0) return false;
   const bool owner_is_trusted = status.st_uid == ::geteuid() || status.st_uid == 0;
-  return !owner_is_trusted || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0;
+  if (owner_is_trusted && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0) return true;
+  warn_once(
+      fmt::format("the cache {} holds code and another user can write to it, so it is not used; make it yours alone, "
+                  "or name a folder in MOEJIT_CACHE_DIR",
+                  layers_.writable.native()));
+  return false;
 }
 
-}  // namespace
+std::vector<fs::path> Store::folders() const {
+  std::vector<fs::path> folders = layers_.read_only;
+  if (trusts_writable()) folders.insert(folders.begin(), layers_.writable);
+  return folders;
+}
 
-Store::Store(Layers layers, Log log) : layers_(std::move(layers)), log_(std::move(log)) {
-  if (layers_.must_be_private && !layers_.writable.empty() && is_open_to_others(layers_.writable)) {
-    warn_once(
-        fmt::format("the cache {} holds code and another user can write to it, so it is not used; make it yours alone, "
-                    "or name a folder in MOEJIT_CACHE_DIR",
-                    layers_.writable.native()));
-    layers_.writable.clear();
+fs::path Store::writable() const {
+  if (layers_.must_be_private && !layers_.writable.empty()) {
+    std::error_code ignored;
+    fs::create_directories(layers_.writable.parent_path(), ignored);
+    ::mkdir(layers_.writable.c_str(), S_IRWXU);
   }
+  return trusts_writable() ? layers_.writable : fs::path();
 }
 
 bool Store::find_file(const fs::path& name, const Accept& accept) const {
-  const auto found_in = [&](const fs::path& folder) {
-    const std::optional<std::string> bytes = folder.empty() ? std::nullopt : read_file(folder / name);
+  return std::ranges::any_of(folders(), [&](const fs::path& folder) {
+    const std::optional<std::string> bytes = folder.empty() ? std::nullopt : read_file(folder / name, Reading::use);
     return bytes && accept(*bytes);
-  };
-  return found_in(layers_.writable) || std::any_of(layers_.read_only.begin(), layers_.read_only.end(), found_in);
+  });
 }
 
-bool Store::publish_file(const fs::path& name, std::string_view bytes) const {
-  if (layers_.writable.empty()) {
+bool Store::publish(const fs::path& name, const std::function<void(const fs::path&)>& write) const {
+  const fs::path folder = writable();
+  if (folder.empty()) {
     warn_once("there is no writable cache, so the next start repeats this work; name a folder in MOEJIT_CACHE_DIR");
     return false;
   }
-  const fs::path path = layers_.writable / name;
-  // Process ids repeat between containers that share a volume.
-  std::random_device random;
-  const fs::path aside = fmt::format("{}.{:08x}{:08x}.tmp", path.native(), random(), random());
-  std::error_code error;
-  fs::create_directories(path.parent_path(), error);
-  if (!error) error = write_new_file(aside, bytes);
-  if (!error) fs::rename(aside, path, error);
-  if (!error) return true;
-  ::unlink(aside.c_str());
-  warn_once(
-      fmt::format("cannot write {}: {}; the next start repeats this work, unless MOEJIT_CACHE_DIR names a "
-                  "writable folder",
-                  path.native(), error.message()));
-  return false;
+  try {
+    write(folder / name);
+    return true;
+  } catch (const std::system_error& error) {
+    warn_once(fmt::format("{}; the next start repeats this work, unless MOEJIT_CACHE_DIR names a writable folder",
+                          error.what()));
+    return false;
+  }
+}
+
+bool Store::publish_file(const fs::path& name, std::string_view bytes) const {
+  return publish(name, [&](const fs::path& path) { StagedFile(path, bytes, /*durable=*/true).replace(); });
+}
+
+bool Store::publish_new_file(const fs::path& name, std::string_view bytes) const {
+  return publish(name, [&](const fs::path& path) { StagedFile(path, bytes, /*durable=*/true).add(); });
 }
 
 bool Store::find_entry(std::string_view key, const Accept& accept) const {
   return find_file(entry_name(key), [&](std::string_view bytes) {
-    const std::string_view header = bytes.substr(0, bytes.find('\n') + 1);
-    const std::string_view payload = bytes.substr(header.size());
-    if (header == entry_header(key, payload)) return accept(payload);
-    log_(LogLevel::info, fmt::format("passing over a damaged copy of cache entry {}", key));
+    const OpenedEntry entry = open_entry(key, bytes);
+    if (entry.state == EntryState::sound) return accept(entry.payload);
+    log_(LogLevel::info, fmt::format("passing over a copy of cache entry {}: {}", key, describe(entry.state)));
     return false;
   });
 }
 
 bool Store::publish_entry(std::string_view key, std::string_view payload) const {
-  return publish_file(entry_name(key), entry_header(key, payload).append(payload));
+  expect_entries();
+  const std::string bytes = seal_entry(key, payload);
+  return publish(entry_name(key), [&](const fs::path& path) {
+    StagedFile(path, bytes, /*durable=*/false).replace();
+    keep_to_limit(counted_size(bytes.size()));
+  });
+}
+
+void Store::expect_entries() const {
+  if (layers_.writable.empty() || layers_.limit == no_limit) return;
+  std::call_once(usage_->started, [&] {
+    // Deferred where a container allows no more threads.
+    usage_->measuring = std::async(std::launch::async | std::launch::deferred, entries_size, layers_.writable);
+  });
+}
+
+void Store::keep_to_limit(std::uint64_t added) const {
+  const std::scoped_lock lock(usage_->mutex);
+  if (usage_->measuring.valid()) usage_->total = usage_->measuring.get();
+  usage_->total += added;
+  usage_->own += added;
+  if (usage_->total <= layers_.limit) return;
+  // With room to spare, so that the next writes do not each have to prune.
+  const std::uint64_t goal = layers_.limit - layers_.limit / 20;
+  usage_->total = prune(layers_.writable, goal).left;
+  if (usage_->own > goal) {
+    warn_once(
+        fmt::format("the cache's limit of {} is too small for these kernels, so the next start compiles some "
+                    "again; raise MOEJIT_CACHE_LIMIT",
+                    size_text(layers_.limit)));
+  }
 }
 
 void Store::warn_once(std::string_view message) const {

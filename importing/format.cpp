@@ -64,12 +64,29 @@ void check_importable(const Spec& spec, Checkpoint checkpoint) {
                   "interleaved is not set, but in a checkpoint of kind gpt_oss gate and up alternate; set it, or for "
                   "rows in halves use deepseek_mxfp4");
   }
+  if (spec.weight_layout != WeightLayout::own) {
+    throw Failure(Fault::invalid_argument, "weight_layout is {}, which is read in place; importing writes only own",
+                  codegen::name_of(spec.weight_layout));
+  }
   const std::vector<WeightFormat> formats = formats_in(checkpoint);
   if (std::ranges::find(formats, spec.weights) != formats.end()) return;
   std::vector<std::string_view> choices;
   for (const WeightFormat format : formats) choices.push_back(codegen::name_of(format));
   throw Failure(Fault::invalid_argument, "weights is {}, but a checkpoint of kind {} holds {}",
                 codegen::weights_name(spec), codegen::name_of(checkpoint), fmt::join(choices, " or "));
+}
+
+std::vector<Checkpoint> checkpoints_for(const Spec& spec) {
+  std::vector<Checkpoint> checkpoints;
+  for (std::size_t kind = 0; kind < codegen::names<Checkpoint>.size(); ++kind) {
+    try {
+      check_importable(spec, static_cast<Checkpoint>(kind));
+      checkpoints.push_back(static_cast<Checkpoint>(kind));
+    } catch (const Failure&) {
+      // Not one of them
+    }
+  }
+  return checkpoints;
 }
 
 std::vector<codegen::KernelSource> kernel_sources(const Spec& spec, Checkpoint checkpoint) {

@@ -18,6 +18,9 @@ using device::Checkpoint;
 /// Throws a Failure unless such a checkpoint can become the spec's weights.
 void check_importable(const Spec& spec, Checkpoint checkpoint);
 
+/// Every kind that can.
+[[nodiscard]] std::vector<Checkpoint> checkpoints_for(const Spec& spec);
+
 /// Each takes one device::ImportJob. The first converts; with act_order the second sorts the input's columns. They do
 /// not depend on the layer's sizes.
 [[nodiscard]] std::vector<codegen::KernelSource> kernel_sources(const Spec& spec, Checkpoint checkpoint);

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 #include <thread>
 
 #include "cache/key.hpp"
 #include "codegen/error.hpp"
 #include "runtime/driver.hpp"
+#include "runtime/stored_kernel.hpp"
 
 namespace moejit::runtime {
 namespace {
@@ -19,14 +19,11 @@ const std::string& template_headers_digest() {
   return digest;
 }
 
-/// An entry's payload is the compiler's version on a line, then the cubin.
-std::string to_payload(const Cubin& cubin) { return fmt::format("{}\n", cubin.compiler_version) + cubin.bytes; }
-
-Cubin from_payload(std::string_view payload) {
-  Cubin cubin;
-  std::from_chars(payload.begin(), payload.end(), cubin.compiler_version);
-  cubin.bytes = payload.substr(payload.find('\n') + 1);
-  return cubin;
+/// One word for a POSIX shell, whatever the text.
+std::string shell_word(std::string_view text) {
+  std::string word = "'";
+  for (const char letter : text) word += letter == '\'' ? std::string(R"('\'')") : std::string(1, letter);
+  return word + "'";
 }
 
 /// Callers' log functions need no lock of their own.
@@ -37,11 +34,6 @@ Settings with_serial_log(Settings settings) {
     log(level, message);
   };
   return settings;
-}
-
-std::size_t usable_cores() {
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : std::thread::hardware_concurrency();
 }
 
 /// Starts `task(0)` to `task(count - 1)` in order. The task must not throw.
@@ -79,6 +71,11 @@ std::string cubin_key(std::string_view text, std::span<const std::string> option
   std::vector<std::string_view> parts = {"cubin 1", text, headers_digest};
   parts.insert(parts.end(), options.begin(), options.end());
   return cache::digest(parts);
+}
+
+std::size_t usable_cores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : std::thread::hardware_concurrency();
 }
 
 std::string flags_of(const Spec& spec) {
@@ -128,6 +125,10 @@ void Compiler::forget() {
   slots_.clear();
 }
 
+std::string Compiler::key_of(const Source& source) const {
+  return cubin_key(source.text, options_, template_headers_digest());
+}
+
 Compiler::Counts Compiler::counts() const { return {.compiled = compiled_, .cached = cached_, .unstored = unstored_}; }
 
 std::vector<Compiler::Attempt> Compiler::obtain_all(std::span<const Source> sources, Clock::time_point deadline,
@@ -155,13 +156,14 @@ std::vector<Compiler::Attempt> Compiler::obtain_all(std::span<const Source> sour
 }
 
 SharedCubin Compiler::obtain(const Source& source, bool keep) {
-  const std::string key = cubin_key(source.text, options_, template_headers_digest());
+  const std::string key = key_of(source);
   const std::shared_ptr<Slot> slot = slot_for(key);
   const std::scoped_lock lock(slot->mutex);
   if (!slot->cubin) read_or_compile(source, key, *slot);
   if (keep && slot->wants_storing) {
     slot->wants_storing = false;
-    if (!store_.publish_entry(key, to_payload(*slot->cubin))) ++unstored_;
+    const std::string label = fmt::format("{} {} {}\n", slot->cubin->compiler_version, target_.arch(), source.name);
+    if (!store_.publish_entry(key, label + slot->cubin->bytes)) ++unstored_;
   }
   return slot->cubin;
 }
@@ -176,13 +178,13 @@ std::shared_ptr<Compiler::Slot> Compiler::slot_for(const std::string& key) {
 void Compiler::read_or_compile(const Source& source, const std::string& key, Slot& slot) {
   std::string why_missed = "is not in the cache, or is damaged there";
   const bool found = store_.find_entry(key, [&](std::string_view payload) {
-    Cubin cubin = from_payload(payload);
+    const StoredKernel cubin = stored_kernel(payload);
     if (!driver_accepts(driver_version_, cubin.compiler_version)) {
       why_missed = fmt::format("is cached from NVRTC {}, too new for a driver for CUDA {}",
                                version_text(cubin.compiler_version), version_text(driver_version_));
       return false;
     }
-    slot.cubin = std::make_shared<const Cubin>(std::move(cubin));
+    slot.cubin = std::make_shared<const Cubin>(Cubin{std::string(cubin.cubin), cubin.compiler_version, {}});
     return true;
   });
   if (found) {
@@ -190,27 +192,41 @@ void Compiler::read_or_compile(const Source& source, const std::string& key, Slo
     return;
   }
   const Clock::time_point start = Clock::now();
-  const std::string miss = fmt::format("kernel {} for {} (entry {}) {}", source.name, target_.arch(), key, why_missed);
-  slot.cubin = std::make_shared<const Cubin>(nvrtc(miss).compile(source, options_));
+  if (!settings_.no_compile) store_.expect_entries();
+  try {
+    require_nvrtc(fmt::format("kernel {} for {} (entry {}) {}", source.name, target_.arch(), key, why_missed));
+  } catch (const Failure& failure) {
+    throw Failure(failure.fault(), "{}. To build it ahead of time, run `{}`", failure.what(), build_command(source));
+  }
+  slot.cubin = std::make_shared<const Cubin>(nvrtc_->compile(source, options_));
   slot.wants_storing = true;
   ++compiled_;
   settings_.log(LogLevel::info, fmt::format("compiled {} for {} in {:.2f} s", source.name, target_.arch(),
                                             std::chrono::duration<double>(Clock::now() - start).count()));
 }
 
-const Nvrtc& Compiler::nvrtc(std::string_view miss) {
-  if (settings_.no_compile) {
-    throw Failure(Fault::no_compiler,
-                  "{}, and compiling is turned off; fill the cache with `moejit build MODEL --arch {}`", miss,
-                  target_.arch());
-  }
+void Compiler::require_nvrtc(std::string_view need) {
+  if (settings_.no_compile) throw Failure(Fault::no_compiler, "{}, and compiling is turned off", need);
   const std::scoped_lock lock(mutex_);
   try {
     if (!nvrtc_) nvrtc_.emplace(settings_, target_, driver_version_);
   } catch (const Failure& failure) {
-    throw Failure(failure.fault(), "{}, and {}", miss, failure.what());
+    throw Failure(failure.fault(), "{}, and {}", need, failure.what());
   }
-  return *nvrtc_;
+}
+
+std::string Compiler::build_command(const Source& source) const {
+  std::string command =
+      fmt::format("moejit build {} --arch {}{}", source.build_flags.empty() ? build_flags_ : source.build_flags,
+                  target_.arch(), target_.portable ? " --portable" : "");
+  // A folder that somebody chose holds the records that decide the kernels, and is where they are looked for.
+  const cache::Layers& layers = settings_.cache;
+  if (!layers.writable.empty() && !layers.must_be_private) {
+    command += " --cache " + shell_word(layers.writable.native());
+  } else if (layers.writable.empty() && !layers.read_only.empty()) {
+    command += " --cache " + shell_word(layers.read_only.front().native());
+  }
+  return command;
 }
 
 }  // namespace moejit::runtime

@@ -28,6 +28,8 @@ using SharedCubin = std::shared_ptr<const Cubin>;
 [[nodiscard]] std::string cubin_key(std::string_view text, std::span<const std::string> options,
                                     std::string_view headers_digest);
 
+[[nodiscard]] std::size_t usable_cores();
+
 /// The flags that make `moejit build` take exactly this Spec.
 [[nodiscard]] std::string flags_of(const Spec& spec);
 
@@ -60,9 +62,14 @@ class Compiler {
   /// and reaches the disk only if `cubins` is later asked for it.
   std::vector<Attempt> attempt(std::span<const Source> sources, Clock::time_point deadline = Clock::time_point::max());
 
+  /// Throws a Failure with Fault::no_compiler, whose message starts with `need`, if nothing could be compiled.
+  void require_nvrtc(std::string_view need);
+
   /// Drops the cubins held in memory.
   void forget();
 
+  /// The cache's key for this source.
+  [[nodiscard]] std::string key_of(const Source& source) const;
   [[nodiscard]] Counts counts() const;
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const codegen::Target& target() const { return target_; }
@@ -80,7 +87,7 @@ class Compiler {
   SharedCubin obtain(const Source& source, bool keep);
   std::shared_ptr<Slot> slot_for(const std::string& key);
   void read_or_compile(const Source& source, const std::string& key, Slot& slot);
-  const Nvrtc& nvrtc(std::string_view miss);
+  [[nodiscard]] std::string build_command(const Source& source) const;
 
   Settings settings_;
   codegen::Target target_;

@@ -14,6 +14,7 @@ namespace moejit::runtime {
 struct Source {
   std::string name;  ///< The extern "C" entry point
   std::string text;
+  std::string build_flags{};  ///< For the message of a miss, in place of the Compiler's own
 };
 
 struct Cubin {

@@ -33,8 +33,9 @@ bool flag(const char* name, bool when_unset, std::string_view choices = "0 or 1"
 }
 
 Log log_from_environment() {
-  const bool only_warnings = is_one_of(variable("MOEJIT_LOG"), {"warning"});
-  if (!only_warnings && !flag("MOEJIT_LOG", false, "0, 1 or warning")) return discard_log;
+  const std::string wanted = variable("MOEJIT_LOG");
+  const bool only_warnings = is_one_of(wanted, {"warning"});
+  if (!is_one_of(wanted, {"warning", "info"}) && !flag("MOEJIT_LOG", false, "0, warning or info")) return discard_log;
   return [only_warnings](LogLevel level, std::string_view message) {
     if (only_warnings && level != LogLevel::warning) return;
     std::fputs(fmt::format("moejit: {}{}\n", level == LogLevel::warning ? "warning: " : "", message).c_str(), stderr);
@@ -58,11 +59,19 @@ void Settings::set_cache_path(std::string_view folders) {
   }
 }
 
+std::uint64_t parse_limit(std::string_view name, std::string_view text) {
+  if (const auto bytes = cache::parse_size(text)) return *bytes;
+  throw Failure(Fault::invalid_argument, "{} is '{}'; write a size such as 500MB or 2GiB, or none", name, text);
+}
+
 Settings settings_from_environment() {
   Settings settings;
   settings.cache = {.writable = default_cache_dir(), .must_be_private = true};
   if (const std::string folder = variable("MOEJIT_CACHE_DIR"); !folder.empty()) settings.set_cache_dir(folder);
   settings.set_cache_path(variable("MOEJIT_CACHE_PATH"));
+  if (const std::string limit = variable("MOEJIT_CACHE_LIMIT"); !limit.empty()) {
+    settings.cache.limit = parse_limit("MOEJIT_CACHE_LIMIT", limit);
+  }
   settings.tune = flag("MOEJIT_TUNE", settings.tune);
   settings.no_compile = flag("MOEJIT_NO_COMPILE", settings.no_compile);
   settings.nvrtc = variable("MOEJIT_NVRTC");

@@ -11,7 +11,7 @@ namespace moejit::runtime {
 
 /// As constructed here, it touches no disk and logs nothing.
 struct Settings {
-  cache::Layers cache{};              ///< MOEJIT_CACHE_DIR and MOEJIT_CACHE_PATH
+  cache::Layers cache{};              ///< MOEJIT_CACHE_DIR, MOEJIT_CACHE_PATH and MOEJIT_CACHE_LIMIT
   bool tune = true;                   ///< MOEJIT_TUNE
   double tune_seconds = 6;            ///< The budget of a first-use search
   bool no_compile = false;            ///< MOEJIT_NO_COMPILE
@@ -27,6 +27,9 @@ struct Settings {
   /// Folders with colons between them.
   void set_cache_path(std::string_view folders);
 };
+
+/// A size in bytes. The Failure for any other text gives `name`.
+[[nodiscard]] std::uint64_t parse_limit(std::string_view name, std::string_view text);
 
 /// Throws a Failure for a value that it does not understand.
 [[nodiscard]] Settings settings_from_environment();

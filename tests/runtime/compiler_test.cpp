@@ -158,7 +158,7 @@ TEST_F(CompilerTest, AMovedReadOnlyCacheServesAStrangerWithNoHomeAndNoCompiler) 
 
 TEST_F(CompilerTest, WithCompilingOffAMissNamesTheKernelAndTheCommand) {
   settings.no_compile = true;
-  EXPECT_THAT([&] { return cubin(first); }, fails_with("kernel first", "moejit build MODEL --arch sm_90a"));
+  EXPECT_THAT([&] { return cubin(first); }, fails_with("kernel first", "moejit build MODEL --arch sm_90a --cache"));
   EXPECT_EQ(state().compiles, 0);
 }
 
