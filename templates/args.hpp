@@ -100,6 +100,7 @@ struct Args {
   SlotBlocks blocks;
   const int* output_rows;  // Sorted layout, optional: [rows]. Where each row is stored; any other value drops it
   GroupTerms group_terms;
+  int output_height;  // With output_rows: the rows of the output
 };
 
 /// One slot (a token and one of its choices) in expert order.

@@ -85,7 +85,7 @@ class MarlinTile : public ForeignTile<G, Depth> {
     copy_lines(codes_, args.gate_up, G::depth / 16, first_k / 16);
     const GroupTerms& all = args.group_terms;
     if constexpr (Layer::indexed_groups) {
-      if (ptx::thread_index() % Threads == 0) origin_ = {&all, expert, first_column, first_k};
+      if (ptx::thread_index() % Threads == 0) origin_ = {all, expert, first_column, first_k};
     } else {
       copy_lines(scales_, all.scales, groups, first_k / Base::group_size);
       if constexpr (Layer::zero_points) copy_lines(zeros_, all.zeros, groups, first_k / Base::group_size);
@@ -152,7 +152,7 @@ class MarlinTile : public ForeignTile<G, Depth> {
 
   /// A shard of a reordered K has groups of any length, so each of a pair of weights looks its own up, through L1.
   [[nodiscard]] MOEJIT_DEVICE Terms indexed_terms(u32 row, u32 k) const {
-    const GroupTerms& all = *origin_.terms;
+    const GroupTerms& all = origin_.terms;
     const u32 column = smaller<u32>(origin_.column + row, G::columns - 1);
     const int* index = all.index + i64{origin_.expert} * G::depth + smaller<u32>(origin_.k + k, G::depth - 2);
     Terms each[2];
@@ -167,7 +167,7 @@ class MarlinTile : public ForeignTile<G, Depth> {
   }
 
   struct Origin {
-    const GroupTerms* terms;
+    GroupTerms terms;
     int expert, column, k;
   };
 

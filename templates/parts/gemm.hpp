@@ -136,7 +136,7 @@ MOEJIT_DEVICE SortedRow sorted_row(const Params& params, int row) {
   const Args& args = params.args;
   int slot = row;
   if (Layer::gemm_only && args.output_rows != nullptr) {
-    slot = is_index(args.output_rows[row], args.tokens) ? args.output_rows[row] : -1;
+    slot = is_index(args.output_rows[row], args.output_height) ? args.output_rows[row] : -1;
   }
   return {slot, args.weights.data != nullptr ? load_float(args.weights, row, 0) : 1.0F};
 }
