@@ -4,6 +4,10 @@
 
 namespace moejit::cli {
 
+void print_warning(LogLevel /*level*/, std::string_view message) {
+  fmt::print(stderr, "moejit: warning: {}\n", message);
+}
+
 Gpu::Gpu(const KernelOptions& kernels, const FirstUseOptions& first_use)
     : settings(settings_of(kernels)),
       device(runtime::open_device(runtime::current_device, kernels.portable)),
@@ -12,7 +16,7 @@ Gpu::Gpu(const KernelOptions& kernels, const FirstUseOptions& first_use)
   settings.tune_seconds = first_use.budget.value_or(settings.tune_seconds);
   settings.log = [other = settings.log](LogLevel level, std::string_view message) {
     if (level == LogLevel::warning) {
-      fmt::print(stderr, "moejit: warning: {}\n", message);
+      print_warning(level, message);
     } else {
       other(level, message);
     }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/options.hpp"
+#include "cli/tune_layers.hpp"
 
 namespace moejit::cli {
 
@@ -31,10 +31,13 @@ struct RunOptions {
 int run(const RunOptions& options);
 
 struct TuneOptions {
-  ModelOptions model;
+  ModelSet models;
   KernelOptions kernels;
-  int max_tokens = 16384;
-  double budget = 60;  ///< Seconds for each distinct layer
+  std::optional<double> budget;  ///< Seconds for the whole command
+  std::string histogram;         ///< A file; empty for uniform and skewed routing
+  bool ops = true;
+  bool quick = false;
+  bool exhaustive = false;
   bool json = false;
 };
 int tune(const TuneOptions& options);

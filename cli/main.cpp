@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <memory>
 
+#include "cli/cache.hpp"
 #include "cli/commands.hpp"
 #include "cli/gpu_commands.hpp"
 #include "cli/tune_layers.hpp"
@@ -84,8 +85,12 @@ void add_portable(CLI::App& command, bool& portable) {
   command.add_flag("--portable", portable, "Use only the kernels that run on every GPU from sm_80");
 }
 
+void add_cache_folder(CLI::App& command, std::string& folder) {
+  command.add_option("--cache", folder, "The writable cache, in place of MOEJIT_CACHE_DIR")->type_name("DIR");
+}
+
 void add_kernel_options(CLI::App& command, KernelOptions& kernels) {
-  command.add_option("--cache", kernels.cache, "The writable cache, in place of MOEJIT_CACHE_DIR")->type_name("DIR");
+  add_cache_folder(command, kernels.cache);
   command.add_flag("--no-compile", kernels.no_compile, "Fail if a kernel is not in the cache");
   add_portable(command, kernels.portable);
 }
@@ -109,11 +114,36 @@ void add_source(CLI::App& app) {
 }
 
 void add_build(CLI::App& app) {
-  auto [command, options] = add_command(app, "build", "Compile a model's kernels into the cache, without a GPU", build);
-  add_model(command, options.model);
-  add_arch(command, options.arch);
-  command.add_option("--max-tokens", options.max_tokens, "The most tokens in a call")->capture_default_str();
+  auto [command, options] = add_command(app, "build", "Compile models' kernels into the cache, without a GPU", build);
+  add_model_set(command, options.models);
+  command.add_option("--arch", options.architectures, "GPU architectures, such as sm_80,sm_90a")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--records", options.records, "Import these tuning records, and build their layers; repeatable")
+      ->type_name("PATH")
+      ->allow_extra_args(false);
+  command.add_flag("--no-extras", options.no_extras, "Leave out the stand-alone ops and weight import");
+  command.add_option("--op", options.op, "Only this stand-alone op, for the layer's flags")->type_name("NAME");
   add_kernel_options(command, options.kernels);
+}
+
+void add_cache(CLI::App& app) {
+  CLI::App& parent = *app.add_subcommand("cache", "List, verify, prune, export or import a cache");
+  parent.require_subcommand(1);
+  const auto add = [&](const std::string& name, const std::string& summary, int (*function)(const CacheOptions&)) {
+    const auto added = add_command(parent, name, summary, function);
+    add_cache_folder(added.first, added.second.cache);
+    return added;
+  };
+  add("list", "Print the kernels and records of every layer", list_cache);
+  add("verify", "Check the kernels and records of every layer", verify_cache);
+  auto [prune, pruning] = add("prune", "Remove damaged kernels, and the oldest down to the size limit", prune_cache);
+  prune.add_option("--limit", pruning.limit, "Such as 500MB, in place of MOEJIT_CACHE_LIMIT")->type_name("SIZE");
+  auto [pack, packing] = add("export", "Write every layer's kernels and records as one bundle", export_cache);
+  pack.add_option("FILE", packing.file, "Such as kernels.tar.gz")->required();
+  auto [merge, merging] = add("import", "Check a bundle or records, and add them to the cache", import_cache);
+  merge.add_option("PATH", merging.file, "A bundle, a record's .json file, or a folder of records")->required();
+  merge.add_flag("--replace-records", merging.replace_records, "Set aside the cache's own records where they differ");
 }
 
 void add_first_use(CLI::App& command, FirstUseOptions& first_use) {
@@ -153,9 +183,16 @@ void add_run(CLI::App& app) {
 
 void add_tune(CLI::App& app) {
   auto [command, options] = add_command(app, "tune", "Search for the fastest kernels and store them", tune);
-  add_model(command, options.model);
-  command.add_option("--budget", options.budget, "Seconds for each distinct layer")->capture_default_str();
-  command.add_option("--max-tokens", options.max_tokens, "The most tokens in a call")->capture_default_str();
+  add_model_set(command, options.models);
+  command.add_option("--budget", options.budget,
+                     "Seconds for the whole command; by default 60 for each distinct layer");
+  command
+      .add_option("--histogram", options.histogram, "Time the routing in this CSV file, with columns expert and count")
+      ->type_name("FILE");
+  command.add_flag("--ops,!--no-ops", options.ops, "Whether to tune the layers' stand-alone grouped GEMMs too");
+  command.add_flag("--quick", options.quick, "Time the defaults against only their likeliest rivals");
+  command.add_flag("--exhaustive", options.exhaustive, "Then time a whole grid of configs, and compare")
+      ->excludes("--quick");
   add_kernel_options(command, options.kernels);
 }
 
@@ -195,6 +232,7 @@ int dispatch(int argc, char** argv) {
   add_describe(app);
   add_source(app);
   add_build(app);
+  add_cache(app);
   add_run(app);
   add_tune(app);
   add_bench(app);

@@ -1,68 +1,121 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/gpu.hpp"
-#include "codegen/spec.hpp"
-#include "runtime/plan.hpp"
+#include "cli/tune_histogram.hpp"
+#include "tuning/built_in.hpp"
 #include "tuning/choose.hpp"
+#include "tuning/tuner.hpp"
 
 namespace moejit::cli {
+namespace {
+
+using tuning::Json;
+
+constexpr double seconds_per_layer = 60;
+constexpr double exhaustive_seconds_per_layer = 600;
+constexpr double gemm_weight = 0.25;  // A GEMM has half the kernels, and no few-token ones
+
+/// Joins a job of equal speed, if there is one. Under recorded routing each rank has a load of its own.
+void add_job(std::vector<tuning::TuneJob>& jobs, const NamedSpec& named, double weight, std::vector<double> shares) {
+  const auto equal = std::ranges::find_if(jobs, [&](const tuning::TuneJob& job) {
+    return shares.empty() && tuning::speed_class(job.specs.front()) == tuning::speed_class(named.spec);
+  });
+  if (equal == jobs.end()) {
+    jobs.push_back({named.name, {named.spec}, named.max_tokens, weight, std::move(shares)});
+  } else {
+    equal->specs.push_back(named.spec);
+  }
+}
+
+tuning::TunePlan plan_of(const TuneOptions& options) {
+  tuning::TunePlan plan;
+  const std::vector<NamedSpec> layers = distinct_layers(options.models);
+  const auto histogram = options.histogram.empty() ? std::nullopt : std::optional(Histogram(options.histogram));
+  for (const NamedSpec& layer : layers) {
+    add_job(plan.jobs, layer, 1, histogram ? histogram->shares_of_layer(layer) : std::vector<double>());
+  }
+  const double usual_seconds = options.exhaustive ? exhaustive_seconds_per_layer : seconds_per_layer;
+  plan.budget_seconds = options.budget.value_or(
+      std::min(usual_seconds * static_cast<double>(plan.jobs.size()), tuning::max_budget_seconds));
+  tuning::check_budget(plan.budget_seconds);
+  if (options.ops) {
+    for (const NamedSpec& gemm : distinct_grouped_gemms(layers)) {
+      add_job(plan.jobs, gemm, gemm_weight, histogram ? histogram->shares_of_gemm(gemm.spec) : std::vector<double>());
+    }
+  }
+  if (options.quick) plan.effort = tuning::Effort::quick;
+  if (options.exhaustive) plan.effort = tuning::Effort::exhaustive;
+  plan.progress = [](std::string_view text) { fmt::print(stderr, "{}\n", text); };
+  return plan;
+}
+
+std::string time_cell(const Json& us) { return us.is_number() ? fmt::format("{:.1f}", us.get<double>()) : "-"; }
+
+void print_ranges(const Json& ranges) {
+  constexpr auto columns = "{:>8} {:>11} {:>9} {:>9} {:>15} {:>13} {:>6}  {}\n";
+  fmt::print(columns, "tokens", "default_us", "tuned_us", "limit_us", "skewed_default", "skewed_tuned", "tried",
+             "config");
+  for (const Json& range : ranges) {
+    if (range.contains("lower")) {
+      const Json& lower = range["lower"];
+      fmt::print(columns, lower["tokens"].dump(), "", "", "", "", "", "", lower["config"].get<std::string>());
+    }
+    fmt::print(columns, range["tokens"].dump(), time_cell(range["default_us"]), time_cell(range["tuned_us"]),
+               time_cell(range["limit_us"]), time_cell(range["skewed_default_us"]), time_cell(range["skewed_tuned_us"]),
+               range["candidates_tried"].dump(), range["config"].get<std::string>());
+  }
+}
+
+void print_comparisons(const Json& ranges) {
+  constexpr auto columns = "{:>8} {:>11} {:>9} {:>11} {:>6}  {}\n";
+  fmt::print("Against the whole grid, as the mean of both routings:\n");
+  fmt::print(columns, "tokens", "default_us", "tuned_us", "fastest_us", "tried", "fastest");
+  for (const Json& range : ranges) {
+    const Json grid = range.value("exhaustive", Json());
+    if (grid.is_null()) continue;
+    fmt::print(columns, range["tokens"].dump(), time_cell(grid["default_us"]), time_cell(grid["tuned_us"]),
+               time_cell(grid["fastest_us"]), grid["configs_tried"].dump(), grid["config"].get<std::string>());
+  }
+}
+
+int tune_on_gpu(const TuneOptions& options, const tuning::TunePlan& plan, tuning::Watch& watch) {
+  const Gpu gpu(options.kernels, {});
+  const std::string cache = gpu.make_compiler().store().writable().string();
+  if (cache.empty()) throw Failure(Fault::io, "there is no writable cache for the results; name a folder with --cache");
+  plan.progress(fmt::format("Tuning on {}, for up to {} s", gpu.device.name, plan.budget_seconds));
+  Json reports = tuning::tune(gpu.device, gpu.settings, plan, watch);
+
+  int status = 0;
+  if (!options.json) fmt::print("Cache: {}\n", cache);
+  for (std::size_t index = 0; index < reports.size(); ++index) {
+    Json& report = reports[index];
+    const tuning::TuneJob& job = plan.jobs[index];
+    report.update({{"layer", job.name}, {"spec", to_json(job.specs.front())}, {"specs", job.specs.size()}});
+    if (report.contains("error")) {
+      fmt::print(stderr, "moejit: cannot tune {}: {}\n", job.name, report["error"].get<std::string>());
+      status = 1;
+    } else if (!options.json) {
+      fmt::print("\n{}{}\n", job.name,
+                 job.specs.size() == 1 ? "" : fmt::format(", and {} like it", job.specs.size() - 1));
+      print_ranges(report["ranges"]);
+      if (options.exhaustive) print_comparisons(report["ranges"]);
+    }
+  }
+  if (options.json) {
+    print_json({{"gpu", gpu.device.name},
+                {"hardware", tuning::hardware_key(gpu.device)},
+                {"cache", cache},
+                {"seconds", tuning::seconds_since(plan.start)},
+                {"layers", reports}});
+  }
+  return status;
+}
+
+}  // namespace
 
 int tune(const TuneOptions& options) {
-  using Json = nlohmann::ordered_json;
-  std::vector<std::pair<std::string, Spec>> layers;
-  for (const models::Model& model : resolve_every_rank(options.model)) {
-    for (std::size_t i = 0; i < model.layers.size(); ++i) {
-      const Spec& spec = model.layers[i].spec;
-      codegen::check_buildable(spec, options.max_tokens);
-      const bool is_new = std::ranges::none_of(layers, [&](const auto& layer) { return layer.second == spec; });
-      if (is_new) layers.emplace_back(layer_name(model, i), spec);
-    }
-  }
-
-  const Gpu gpu(options.kernels, {});
-  if (gpu.make_compiler().store().writable().empty()) {
-    throw Failure(Fault::io, "there is no writable cache for the results; name a folder with --cache");
-  }
-  const ModelOptions& given = options.model;
-  if ((given.shard.tp > 1 && !given.names_tp_rank) || (given.shard.ep > 1 && !given.names_ep_rank)) {
-    fmt::print(stderr, "Covering every rank, which makes {} to tune; --tp-rank and --ep-rank choose one rank\n",
-               layers.size() == 1 ? "1 distinct layer" : fmt::format("{} distinct layers", layers.size()));
-  }
-  Json report = Json::array();
-  std::string tables;
-  for (const auto& [name, spec] : layers) {
-    fmt::print(stderr, "Tuning {} on {}, for up to {} s\n", name, gpu.device.name, options.budget);
-    runtime::Compiler compiler = gpu.make_compiler();
-    const tuning::Choices choices =
-        tuning::choose_configs(gpu.device, compiler, spec, options.max_tokens, tuning::Search::always, options.budget);
-    compiler.cubins(
-        runtime::sources_of(runtime::generate_ranges(spec, compiler.target(), options.max_tokens, choices.configs)));
-
-    constexpr auto columns = "{:>8} {:>11} {:>11} {:>6}  {}\n";
-    tables += fmt::format("\n{}\n", name) + fmt::format(columns, "tokens", "default_us", "tuned_us", "tried", "config");
-    Json ranges = Json::array();
-    for (const tuning::Record& record : choices.records) {
-      const auto text = [](double us) { return us > 0 ? fmt::format("{:.1f}", us) : "-"; };
-      const auto number = [](double us) { return us > 0 ? Json(us) : Json(); };
-      const std::string config = codegen::to_string(record.config);
-      tables += fmt::format(columns, record.tokens, text(record.default_us), text(record.tuned_us),
-                            record.candidates_tried, config);
-      ranges.push_back({{"tokens", record.tokens},
-                        {"default_us", number(record.default_us)},
-                        {"tuned_us", number(record.tuned_us)},
-                        {"candidates_tried", record.candidates_tried},
-                        {"config", config}});
-    }
-    report.push_back({{"layer", name}, {"spec", to_json(spec)}, {"ranges", ranges}});
-  }
-
-  const std::string cache = gpu.settings.cache.writable.string();
-  if (options.json) {
-    print_json({{"gpu", gpu.device.name}, {"cache", cache}, {"layers", report}});
-  } else {
-    fmt::print("Cache: {}\n{}", cache, tables);
-  }
-  return 0;
+  const tuning::TunePlan plan = plan_of(options);
+  return tuning::run_watched([&](tuning::Watch& watch) { return tune_on_gpu(options, plan, watch); }, print_warning);
 }
 
 }  // namespace moejit::cli

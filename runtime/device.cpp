@@ -69,6 +69,10 @@ Device open_device(int ordinal, bool portable) {
   return device;
 }
 
+double highest_megahertz(const Device& device) {
+  return attribute(device.ordinal, CU_DEVICE_ATTRIBUTE_CLOCK_RATE) / 1000.0;
+}
+
 ContextScope::ContextScope(CUcontext context) : pushed_(current_context() != context) {
   if (pushed_) check(driver().cuCtxPushCurrent(context), "making the plan's context current");
 }

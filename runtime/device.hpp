@@ -27,6 +27,8 @@ inline constexpr int current_device = -1;
 /// current context, the GPU is number 0. What is current does not change.
 [[nodiscard]] Device open_device(int ordinal = current_device, bool portable = false);
 
+[[nodiscard]] double highest_megahertz(const Device& device);
+
 /// Makes a context current, and restores the earlier one.
 class ContextScope {
  public:

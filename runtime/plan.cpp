@@ -9,39 +9,41 @@
 
 namespace moejit::runtime {
 
-std::vector<codegen::Config> default_configs(const Spec& spec, const codegen::Target& target, int max_tokens) {
+std::size_t range_of(const Configs& configs, int tokens) {
+  return std::ranges::lower_bound(configs, tokens, {}, &RangeConfig::tokens) - configs.begin();
+}
+
+Configs default_configs(const Spec& spec, const codegen::Target& target, int max_tokens) {
   codegen::check_buildable(spec, max_tokens);
-  std::vector<codegen::Config> configs;
+  Configs configs;
   for (const int tokens : codegen::token_ranges(max_tokens)) {
-    configs.push_back(codegen::default_config(spec, target, tokens));
+    configs.push_back({tokens, codegen::default_config(spec, target, tokens)});
   }
   return configs;
 }
 
 std::vector<codegen::Program> generate_ranges(const Spec& spec, const codegen::Target& target, int max_tokens,
-                                              std::span<const codegen::Config> configs) {
+                                              const Configs& configs) {
   codegen::check_buildable(spec, max_tokens);
-  const std::vector<int> range_ends = codegen::token_ranges(max_tokens);
-  if (configs.size() != range_ends.size()) {
-    throw Failure(Fault::internal, "there are {} configs for {} token ranges", configs.size(), range_ends.size());
+  if (range_of(configs, max_tokens) == configs.size()) {
+    throw Failure(Fault::internal, "there is no config for {} tokens", max_tokens);
   }
   std::vector<codegen::Program> programs;
-  for (std::size_t range = 0; range < configs.size(); ++range) {
-    programs.push_back(codegen::generate(spec, target, configs[range], range_ends[range]));
+  for (const auto& [tokens, config] : configs) {
+    programs.push_back(codegen::generate(spec, target, config, codegen::token_ranges(tokens).back()));
   }
   return programs;
 }
 
-Plan::Plan(const Device& device, Compiler& compiler, const Spec& spec, int max_tokens,
-           std::span<const codegen::Config> configs)
+Plan::Plan(const Device& device, Compiler& compiler, const Spec& spec, int max_tokens, const Configs& configs)
     : device_(device),
       max_tokens_(max_tokens),
       programs_(load_programs(device, generate_ranges(spec, device.target, max_tokens, configs), compiler)),
-      range_ends_(codegen::token_ranges(max_tokens)) {}
+      configs_(configs) {}
 
 std::size_t Plan::range_of(int tokens) const {
   check_token_count(tokens, max_tokens_);
-  return std::ranges::lower_bound(range_ends_, tokens) - range_ends_.begin();
+  return runtime::range_of(configs_, tokens);
 }
 
 std::size_t Plan::workspace_bytes(int tokens) const {

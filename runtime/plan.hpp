@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bit>
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -9,25 +8,28 @@
 
 namespace moejit::runtime {
 
-/// What a plan runs at each token count.
-using Configs = std::vector<codegen::Config>;
+/// Serves the token counts up to `tokens` that no earlier one does. It is legal up to the next power of two.
+struct RangeConfig {
+  int tokens = 0;
+  codegen::Config config{};
+
+  friend bool operator==(const RangeConfig&, const RangeConfig&) = default;
+};
+
+/// What a plan runs at each token count, in ascending order. Every one of `codegen::token_ranges` ends a range.
+using Configs = std::vector<RangeConfig>;
 
 /// The index of the config, and so of the program from `generate_ranges`, that serves this many tokens.
-[[nodiscard]] inline std::size_t range_of(const Configs& /*configs*/, int tokens) {
-  return std::bit_width(static_cast<unsigned>(tokens - 1));
-}
+[[nodiscard]] std::size_t range_of(const Configs& configs, int tokens);
 
-/// One for each of `codegen::token_ranges(max_tokens)`.
 [[nodiscard]] Configs default_configs(const Spec& spec, const codegen::Target& target, int max_tokens);
 [[nodiscard]] std::vector<codegen::Program> generate_ranges(const Spec& spec, const codegen::Target& target,
-                                                            int max_tokens, std::span<const codegen::Config> configs);
+                                                            int max_tokens, const Configs& configs);
 
 /// A loaded program for every token count from 0 to the maximum. It never changes, so threads may share it.
 class Plan {
  public:
-  /// `configs` has one for each of `codegen::token_ranges(max_tokens)`.
-  Plan(const Device& device, Compiler& compiler, const Spec& spec, int max_tokens,
-       std::span<const codegen::Config> configs);
+  Plan(const Device& device, Compiler& compiler, const Spec& spec, int max_tokens, const Configs& configs);
 
   void run(const device::Args& args, void* workspace, CUstream stream) const {
     program_for(args.tokens).run(args, workspace, stream);
@@ -48,7 +50,7 @@ class Plan {
   Device device_;
   int max_tokens_;
   std::vector<LoadedProgram> programs_;
-  std::vector<int> range_ends_;
+  Configs configs_;
 };
 
 }  // namespace moejit::runtime

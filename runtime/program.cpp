@@ -1,8 +1,6 @@
 #include "runtime/program.hpp"
 
 #include <algorithm>
-#include <map>
-#include <tuple>
 
 #include "codegen/launch.hpp"
 
@@ -46,20 +44,25 @@ void LoadedProgram::run(const device::Args& args, void* workspace, CUstream stre
   }
 }
 
+LoadedProgram KernelCache::load(const Device& device, const codegen::Program& program,
+                                std::span<const SharedCubin> cubins) {
+  std::vector<Kernel> kernels;
+  for (const codegen::KernelSource& source : program.kernels) {
+    const auto found = loaded_.try_emplace({source.text, source.threads, source.shared_bytes}, device,
+                                           *cubins[kernels.size()], source.name, source.threads, source.shared_bytes);
+    kernels.push_back(found.first->second);
+  }
+  return {device, program, std::move(kernels)};
+}
+
 std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
                                          std::span<const SharedCubin> cubins) {
   const ContextScope scope(device);
-  std::map<std::tuple<std::string_view, int, int>, Kernel> loaded;
+  KernelCache kernels;
   std::vector<LoadedProgram> result;
-  auto cubin = cubins.begin();
   for (const codegen::Program& program : programs) {
-    std::vector<Kernel> kernels;
-    for (const codegen::KernelSource& source : program.kernels) {
-      const auto found = loaded.try_emplace({source.text, source.threads, source.shared_bytes}, device, **cubin++,
-                                            source.name, source.threads, source.shared_bytes);
-      kernels.push_back(found.first->second);
-    }
-    result.emplace_back(device, program, std::move(kernels));
+    result.push_back(kernels.load(device, program, cubins));
+    cubins = cubins.subspan(program.kernels.size());
   }
   return result;
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <limits>
+#include <map>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "runtime/compiler.hpp"
@@ -27,6 +29,18 @@ class LoadedProgram {
   Device device_;
   codegen::Program program_;
   std::vector<Kernel> kernels_;
+};
+
+/// Loads each distinct kernel once, for all the programs that have it.
+class KernelCache {
+ public:
+  /// `cubins` starts with one for each of the program's kernels.
+  [[nodiscard]] LoadedProgram load(const Device& device, const codegen::Program& program,
+                                   std::span<const SharedCubin> cubins);
+  [[nodiscard]] std::size_t size() const { return loaded_.size(); }
+
+ private:
+  std::map<std::tuple<std::string, int, int>, Kernel> loaded_;
 };
 
 /// `cubins` is parallel to `sources_of(programs)`. A kernel that several programs have is loaded once.

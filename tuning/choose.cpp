@@ -4,65 +4,79 @@
 
 #include "codegen/choice.hpp"
 #include "codegen/spec.hpp"
-#include "runtime/plan.hpp"
 #include "tuning/contest.hpp"
+#include "tuning/search.hpp"
 
 namespace moejit::tuning {
+namespace {
+
+/// A first use's search: in this process, on uniform routing.
+std::vector<Verdict> search_here(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec,
+                                 std::span<const Record> defaults, double budget_seconds) {
+  const ContestOptions options{.reference_seconds = reference_share * budget_seconds};
+  std::vector<Standing> ranges = open_standings(spec, compiler.target(), defaults, Effort::full);
+  if (ranges.empty()) return {};
+  const Log& log = compiler.settings().log;
+  Workers workers;
+  CompileQueue queue(workers, 0, compiler, spec);
+  compile_ahead(queue, ranges, 2);
+  const Probe probe(device, compiler);
+  Contest contest(device, probe, queue, ranges, options, log);
+  return search(ranges, contest, budget_seconds, [&](const Outcome& outcome) {
+    if (!outcome.passed()) warn_of_failure(log, outcome);
+  });
+}
+
+}  // namespace
+
+void check_budget(double seconds) {
+  if (seconds > 0 && seconds <= max_budget_seconds) return;
+  throw Failure(Fault::invalid_argument, "the tuning budget is {} s; it must be above 0 and at most {}", seconds,
+                max_budget_seconds);
+}
 
 Choices choose_configs(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec, int max_tokens,
                        Search search, double budget_seconds) {
   codegen::check_buildable(spec, max_tokens);
-  if (search != Search::never && !(budget_seconds > 0 && budget_seconds <= max_budget_seconds)) {
-    throw Failure(Fault::invalid_argument, "the tuning budget is {} s; it must be above 0 and at most {}",
-                  budget_seconds, max_budget_seconds);
-  }
-  if (compiler.settings().no_compile && search == Search::if_unrecorded) search = Search::never;
+  if (search != Search::never) check_budget(budget_seconds);
+  if (compiler.settings().no_compile) search = Search::never;
   const Records records(compiler, spec);
   const std::string hardware = hardware_key(device);
 
   Choices choices;
-  std::vector<int> open_ends;
+  std::vector<Record> open;
   for (const int end : codegen::token_ranges(max_tokens)) {
-    const auto stored = search == Search::always ? std::nullopt : records.find(hardware, end);
-    choices.records.push_back(
-        stored ? *stored : Record{.tokens = end, .config = codegen::default_config(spec, compiler.target(), end)});
-    if (!stored && search != Search::never) open_ends.push_back(end);
+    const std::optional<Record> stored = records.find(hardware, end);
+    choices.records.push_back(stored ? *stored : default_record(spec, compiler.target(), end));
+    if (!stored && search != Search::never) open.push_back(choices.records.back());
   }
 
-  std::vector<Record> results;
   try {
-    if (!open_ends.empty()) results = hold_contest(device, compiler, spec, open_ends, budget_seconds);
+    if (!open.empty()) compiler.require_nvrtc("there is no tuning record");
+    // A file that cannot be read stays as it is, so a search's result would have nowhere to go.
+    std::erase_if(open, [&](const Record& range) {
+      const Records::Place place = records.place(hardware, range.tokens);
+      return place == Records::Place::damaged || place == Records::Place::newer;
+    });
+    const std::vector<Verdict> verdicts = search_here(device, compiler, spec, open, budget_seconds);
+    for (const Record& range : open) {
+      *std::ranges::find(choices.records, range.tokens, &Record::tokens) =
+          records.offer(hardware, record_for(verdicts, spec, compiler.target(), range.tokens));
+    }
+    choices.searched = static_cast<int>(open.size());
   } catch (const Failure& failure) {
-    if (search == Search::always || failure.fault() == Fault::internal) throw;
+    if (failure.fault() == Fault::internal) throw;
     compiler.settings().log(LogLevel::warning, fmt::format("not tuning, so defaults are used: {}", failure.what()));
   }
-  for (const Record& result : results) {
-    // Ranks that start together all search. Those that end later take the first one's choice.
-    // A range that got no time has learnt nothing that could replace a record.
-    const bool replaces = search == Search::always && result.candidates_tried > 0;
-    const auto earlier = replaces ? std::nullopt : records.find(hardware, result.tokens);
-    if (!earlier && !records.store(hardware, result) && search == Search::always) {
-      throw Failure(Fault::io, "cannot store {} in the cache '{}'; name a writable folder with no newer record in it",
-                    records.file(hardware, result.tokens).string(), compiler.store().writable().string());
-    }
-    *std::ranges::find(choices.records, result.tokens, &Record::tokens) = earlier.value_or(result);
-  }
-  choices.searched = static_cast<int>(results.size());
-  for (const Record& record : choices.records) choices.configs.push_back(record.config);
+  choices.configs = configs_of(choices.records);
   return choices;
 }
 
-std::vector<std::vector<codegen::Config>> known_configs(const runtime::Compiler& compiler, const Spec& spec,
-                                                        int max_tokens) {
-  codegen::check_buildable(spec, max_tokens);
-  const std::vector<int> ends = codegen::token_ranges(max_tokens);
+std::vector<runtime::Configs> known_configs(const runtime::Compiler& compiler, const Spec& spec, int max_tokens) {
+  std::vector<runtime::Configs> lists{runtime::default_configs(spec, compiler.target(), max_tokens)};
   const Records records(compiler, spec);
-  std::vector<std::vector<codegen::Config>> lists{runtime::default_configs(spec, compiler.target(), max_tokens)};
   for (const std::string& hardware : records.hardware_keys()) {
-    std::vector<codegen::Config> configs = lists.front();
-    for (std::size_t range = 0; range < ends.size(); ++range) {
-      if (const auto record = records.find(hardware, ends[range])) configs[range] = record->config;
-    }
+    const runtime::Configs configs = configs_of(records.serving(hardware, max_tokens));
     if (std::ranges::find(lists, configs) == lists.end()) lists.push_back(configs);
   }
   return lists;

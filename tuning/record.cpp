@@ -3,123 +3,126 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "cache/key.hpp"
 #include "codegen/choice.hpp"
+#include "tuning/built_in.hpp"
+#include "tuning/record_json.hpp"
 
 namespace moejit::tuning {
-namespace {
 
-using Json = nlohmann::ordered_json;
+Record default_record(const Spec& spec, const codegen::Target& target, int tokens) {
+  return {.tokens = tokens, .config = codegen::default_config(spec, target, tokens)};
+}
 
-constexpr std::size_t max_record_bytes = 1 << 14;
-
-/// Only the fields that differ from their defaults, so that a field added later leaves older records' keys alone.
-Json describe(const Spec& spec) {
-  const auto fields_of = [](const Spec& any) {
-    Json fields;
-    codegen::for_each_field(any, [&]<class T>(const char* name, const T& value) {
-      if constexpr (std::is_enum_v<T>) {
-        fields[name] = codegen::name_of(value);
-      } else {
-        fields[name] = fmt::format("{}", value);
-      }
-    });
-    return fields;
-  };
-  const Json defaults = fields_of(Spec{});
-  Json fields = fields_of(spec);
-  for (const auto& [name, value] : defaults.items()) {
-    if (fields[name] == value) fields.erase(name);
+Record extended(const Record& record, const Spec& spec, const codegen::Target& target, int tokens) {
+  if (tokens == record.tokens) return record;
+  if (record.candidates_tried == 0 || codegen::why_illegal(spec, target, record.config, tokens)) {
+    return default_record(spec, target, tokens);
   }
-  return fields;
+  return {.tokens = tokens, .config = record.config, .candidates_tried = record.candidates_tried};
 }
 
-std::string describe(const codegen::Target& target) { return target.arch() + (target.portable ? "-portable" : ""); }
-
-Json parse(std::string_view bytes) {
-  return bytes.size() <= max_record_bytes ? Json::parse(bytes, nullptr, false) : Json();
+runtime::Configs configs_of(std::span<const Record> records) {
+  runtime::Configs configs;
+  for (const Record& record : records) {
+    if (record.lower) configs.push_back(*record.lower);
+    configs.push_back({record.tokens, record.config});
+  }
+  return configs;
 }
-
-bool is_newer(const Json& json) {
-  return json.contains("format") && json["format"].is_number() && json["format"] > record_format;
-}
-
-double rounded(double us) { return std::round(us * 100) / 100; }
-
-}  // namespace
 
 std::string hardware_key(const runtime::Device& device) {
   return fmt::format("{}sm-{}kb-{}bit", device.multiprocessors, device.l2_bytes / 1024, device.bus_bits);
 }
 
 Records::Records(const runtime::Compiler& compiler, const Spec& spec)
-    : compiler_(compiler),
-      spec_(spec),
-      folder_(fmt::format("records/{}x{}x{}-{}/{}", spec.experts, spec.hidden, spec.intermediate,
-                          cache::digest_of(describe(spec).dump()).substr(0, 16), describe(compiler.target()))) {}
+    : compiler_(compiler), spec_(spec), folder_(records_folder(spec, compiler.target())) {}
 
 std::filesystem::path Records::file(const std::string& hardware, int tokens) const {
   return folder_ / hardware / fmt::format("{}.json", tokens);
 }
 
+Records::Place Records::read(std::string_view bytes, const std::filesystem::path& name, std::optional<Record>& record,
+                             std::string& reason) const {
+  bool is_sound = false;
+  try {
+    if (check_record(bytes).file != name) {
+      throw Failure(Fault::invalid_argument, "it describes another layer, GPU or token range");
+    }
+    is_sound = true;
+    record = record_from(Json::parse(bytes), spec_, compiler_.target());
+    return Place::usable;
+  } catch (const Failure& failure) {
+    reason = failure.what();
+    if (is_sound) return Place::retired_config;
+    return failure.fault() == Fault::unsupported ? Place::newer : Place::damaged;
+  }
+}
+
 std::optional<Record> Records::find(const std::string& hardware, int tokens) const {
+  const std::filesystem::path name = file(hardware, tokens);
   std::optional<Record> found;
-  const auto why_unusable = [&](const Json& json) -> std::optional<std::string> {
-    if (is_newer(json)) return fmt::format("its format is newer than {}, which this release reads", record_format);
-    // Unordered, so that a tool that sorts keys does no harm.
-    if (json.at("format") != record_format || nlohmann::json(json.at("spec")) != nlohmann::json(describe(spec_)) ||
-        json.at("target") != describe(compiler_.target()) || json.at("hardware") != hardware ||
-        json.at("tokens") != tokens) {
-      return "it describes another layer, GPU or token range";
-    }
-    // A range that got no time says only that it is not to be searched, and must not pin an old release's default.
-    const bool untried = json.value("candidates_tried", -1) == 0;
-    const auto config = untried ? codegen::default_config(spec_, compiler_.target(), tokens)
-                                : codegen::parse_config(json.at("config").get<std::string>());
-    if (!config) return "this release does not know its config";
-    if (auto reason = codegen::why_illegal(spec_, compiler_.target(), *config, tokens)) return reason;
-    found = {tokens, *config, json.value("default_us", 0.0), json.value("tuned_us", 0.0),
-             json.value("candidates_tried", 0)};
-    return std::nullopt;
-  };
-  compiler_.store().find_file(file(hardware, tokens), [&](std::string_view bytes) {
-    std::optional<std::string> reason;
-    try {
-      reason = why_unusable(parse(bytes));
-    } catch (const nlohmann::json::exception&) {
-      reason = "it is damaged";
-    }
-    if (reason) {
-      compiler_.settings().log(LogLevel::warning, fmt::format("passing over the tuning record {}: {}",
-                                                              file(hardware, tokens).string(), *reason));
-    }
-    return found.has_value();
+  // One that got no time hides no measured one behind it.
+  const bool measured = compiler_.store().find_file(name, [&](std::string_view bytes) {
+    std::string reason;
+    const Place place = read(bytes, name, found, reason);
+    if (place == Place::usable) return found->candidates_tried > 0;
+    compiler_.settings().log(LogLevel::warning,
+                             fmt::format("passing over the tuning record {}: {}; {}", name.string(), reason,
+                                         place == Place::newer ? "upgrade moejit" : "`moejit tune` makes a new one"));
+    return false;
   });
-  return found;
+  if (measured) return found;
+  const std::optional<Record> built_in = built_in_records().find(spec_, compiler_.target(), hardware, tokens);
+  return built_in ? built_in : found;
+}
+
+std::vector<Record> Records::serving(const std::string& hardware, int max_tokens) const {
+  std::vector<Record> records;
+  for (const int end : codegen::token_ranges(max_tokens)) {
+    records.push_back(find(hardware, end).value_or(default_record(spec_, compiler_.target(), end)));
+  }
+  return records;
+}
+
+Records::Place Records::place(const std::string& hardware, int tokens) const {
+  const std::filesystem::path name = file(hardware, tokens);
+  Place place = Place::empty;
+  cache::Store({.writable = compiler_.store().writable()}, discard_log).find_file(name, [&](std::string_view bytes) {
+    std::optional<Record> record;
+    std::string reason;
+    place = read(bytes, name, record, reason);
+    return true;
+  });
+  return place;
+}
+
+std::string Records::text_of(const std::string& hardware, const Record& record) const {
+  Json json = {{"format", record_file_format},
+               {"spec", describe(spec_)},
+               {"target", describe(compiler_.target())},
+               {"hardware", hardware}};
+  json.update(to_json(record));
+  return json.dump(2) + "\n";
 }
 
 bool Records::store(const std::string& hardware, const Record& record) const {
-  const cache::Store& store = compiler_.store();
-  const std::filesystem::path name = file(hardware, record.tokens);
-  const cache::Store writable_layer({.writable = store.writable()}, discard_log);
-  if (writable_layer.find_file(name, [](std::string_view bytes) { return is_newer(parse(bytes)); })) return false;
-  const Json json = {{"format", record_format},
-                     {"spec", describe(spec_)},
-                     {"target", describe(compiler_.target())},
-                     {"hardware", hardware},
-                     {"tokens", record.tokens},
-                     {"config", codegen::to_string(record.config)},
-                     {"default_us", rounded(record.default_us)},
-                     {"tuned_us", rounded(record.tuned_us)},
-                     {"candidates_tried", record.candidates_tried}};
-  return store.publish_file(name, json.dump(2) + "\n");
+  return place(hardware, record.tokens) != Place::newer &&
+         compiler_.store().publish_file(file(hardware, record.tokens), text_of(hardware, record));
+}
+
+Record Records::offer(const std::string& hardware, const Record& record) const {
+  if (place(hardware, record.tokens) == Place::retired_config) {
+    store(hardware, record);
+  } else {
+    compiler_.store().publish_new_file(file(hardware, record.tokens), text_of(hardware, record));
+  }
+  if (place(hardware, record.tokens) != Place::usable) return record;
+  return find(hardware, record.tokens).value_or(record);
 }
 
 std::vector<std::string> Records::hardware_keys() const {
-  std::vector<std::filesystem::path> layers = compiler_.settings().cache.read_only;
-  if (!compiler_.store().writable().empty()) layers.push_back(compiler_.store().writable());
-  std::set<std::string> keys;
-  for (const std::filesystem::path& layer : layers) {
+  std::set<std::string> keys = built_in_records().hardware_keys(spec_, compiler_.target());
+  for (const std::filesystem::path& layer : compiler_.store().folders()) {
     std::error_code absent;
     for (const auto& entry : std::filesystem::directory_iterator(layer / folder_, absent)) {
       keys.insert(entry.path().filename());

@@ -1,39 +1,40 @@
-// Which candidate to try next, and which one wins. Nothing here touches a GPU or a clock of its own.
+// Which config to try next, which one wins each range, and where one hands over to the next.
 #pragma once
 
 #include <functional>
-#include <span>
-#include <vector>
+
+#include "tuning/record.hpp"
+#include "tuning/standing.hpp"
 
 namespace moejit::tuning {
 
-/// One candidate of one token range. Rank 0 is the default.
-struct Trial {
-  int range = 0;
-  int rank = 0;
-};
-
-struct Trials {
-  /// Whether its compile has ended, well or badly. Never blocks.
-  std::function<bool(Trial)> is_ready;
-  /// Whether it compiled, ran and gave the right result.
-  std::function<bool(Trial)> check;
-  /// Microseconds a call. A first reading above `cutoff_us` may be returned as it is.
-  std::function<double(Trial, double cutoff_us)> time;
-  /// Gives the compilers a moment.
-  std::function<void()> wait;
-  std::function<double()> seconds;
-};
-
 struct Verdict {
-  int rank = 0;
-  double default_us = 0;  ///< 0 if the default was not timed
-  double best_us = 0;     ///< 0 if nothing was timed
-  int tried = 0;
+  Record record;
+  Reading untuned{};  ///< Both are 0 where nothing was timed
+  Reading tuned{};
+  codegen::Config fastest{};  ///< By however little, so it need not be the record's
 };
 
-/// One verdict for each range, of which `candidates` gives the number of candidates. The search ends when `seconds()`
-/// reaches `deadline`, or at worst a tenth of it and one trial later.
-[[nodiscard]] std::vector<Verdict> search(std::span<const int> candidates, const Trials& trials, double deadline);
+using OnOutcome = std::function<void(const Outcome&)>;
+
+/// Ranges beyond this many tokens are not timed: every expert has many full tiles, and the ranking stays put.
+[[nodiscard]] int most_timed_tokens(const Spec& spec);
+
+/// Those of the ranges that are timed, each with the config that `recorded` gives it.
+[[nodiscard]] std::vector<Standing> open_standings(const Spec& spec, const codegen::Target& target,
+                                                   std::span<const Record> recorded, Effort effort);
+
+/// Gives each outcome to its range.
+void resume(std::span<Standing> ranges, std::span<const Outcome> outcomes);
+
+/// One verdict for each range. It ends when nothing is left to try, or at most one round of timings after
+/// `trials.seconds()` reaches `deadline`. A range that it could not settle by then has a record with no candidates.
+/// Throws Fault::internal if all that a range tried failed: a result that is known to be wrong must not be served.
+[[nodiscard]] std::vector<Verdict> search(std::span<Standing> ranges, Trials& trials, double deadline,
+                                          const OnOutcome& on_outcome);
+
+/// The record for any range, timed or not.
+[[nodiscard]] Record record_for(std::span<const Verdict> verdicts, const Spec& spec, const codegen::Target& target,
+                                int tokens);
 
 }  // namespace moejit::tuning

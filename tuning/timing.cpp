@@ -13,6 +13,25 @@ constexpr double warm_up_us = 5000;
 // matters.
 constexpr double long_graph_us = 2000;
 
+/// The rows that the local experts multiply in a call. A batched call's are half full.
+double local_slots(const Spec& spec, int tokens) {
+  if (spec.layout != Layout::tokens) return spec.layout == Layout::batched ? tokens / 2.0 : tokens;
+  return static_cast<double>(tokens) * spec.top_k * codegen::local_experts(spec) / spec.experts;
+}
+
+double multiplications(const Spec& spec, int tokens) {
+  const int matrices = (codegen::is_gated(spec) ? 2 : 1) + (spec.gemm_only ? 0 : 1);
+  const auto weights = [&](int width) { return static_cast<double>(matrices) * spec.hidden * width; };
+  return local_slots(spec, tokens) * weights(spec.intermediate) + tokens * weights(spec.shared_intermediate);
+}
+
+/// Dense, of 16-bit values, for one multiprocessor.
+int multiplications_per_clock(const codegen::Target& target) {
+  if (target.sm == 80) return 1024;
+  if (target.sm == 90) return 2048;
+  return target.sm / 10 == 10 ? 4096 : 512;
+}
+
 }  // namespace
 
 TimedGraph::TimedGraph(const runtime::Stream& stream, int calls, const std::function<void(int)>& enqueue)
@@ -45,28 +64,42 @@ double TimedGraph::measure_us() const {
 
 double TimedGraph::estimate_us(double cutoff_us) const {
   const double first_us = replay_us(0, 1);
-  if (first_us * calls_ < long_graph_us) return replay_us(1, 5);
-  if (first_us > cutoff_us) return first_us;
-  return replay_us(0, first_us * calls_ < 4 * long_graph_us ? 3 : 1);
+  if (first_us * calls_ >= long_graph_us) return first_us > cutoff_us ? first_us : std::min(first_us, replay_us(0, 1));
+  return replay_us(1, first_us > 1.25 * cutoff_us ? 1 : 3);
 }
 
-double read_limit_us(Problem& problem, int tokens, double distinct_experts) {
+double read_limit_us(Problem& problem, int tokens, double distinct_experts, std::optional<int> few_calls) {
   const Spec& spec = problem.spec();
-  const auto rows = std::ranges::count(problem.live_rows(tokens), true);
-  const double row_bytes = spec.hidden * (spec.quantized_input ? 3.0 : 4.0);
-  const auto bytes = static_cast<std::size_t>(distinct_experts * checkpoint_bytes(spec, spec.intermediate) +
-                                              checkpoint_bytes(spec, spec.shared_intermediate) +
-                                              static_cast<double>(rows) * row_bytes);
+  const auto bytes =
+      static_cast<std::size_t>(distinct_experts * checkpoint_bytes(spec, spec.intermediate) +
+                               checkpoint_bytes(spec, spec.shared_intermediate) + problem.row_bytes(tokens));
 
   // Smaller blocks help only while a read is too short to fill the GPU for long.
   const int shapes = bytes < (std::size_t{64} << 20) ? Probe::read_shapes : 1;
   double best_us = HUGE_VAL;
   for (int shape = 0; shape < shapes; ++shape) {
-    const TimedGraph graph(problem.probe().stream(), calls_per_graph(tokens),
+    const TimedGraph graph(problem.probe().stream(), few_calls.value_or(calls_per_graph(tokens)),
                            [&](int call) { problem.probe().read(problem.weights(), call * bytes, bytes, shape); });
-    best_us = std::min(best_us, graph.measure_us());
+    best_us = std::min(best_us, few_calls ? graph.estimate_us(0) : graph.measure_us());
   }
   return best_us;
+}
+
+double arithmetic_limit_us(const runtime::Device& device, const Spec& spec, int tokens) {
+  const bool in_bytes = codegen::is_bytewise(spec) && !spec.weight_only && device.target.has_wgmma();
+  const double per_clock = (in_bytes ? 2.0 : 1.0) * multiplications_per_clock(device.target) * device.multiprocessors;
+  return multiplications(spec, tokens) / (per_clock * runtime::highest_megahertz(device));
+}
+
+double rough_us(const Spec& spec, int tokens) {
+  constexpr double launch_us = 3;
+  constexpr double bytes_per_us = 3e6;
+  constexpr double multiplications_per_us = 3.5e8;
+  const double experts = codegen::local_experts(spec);
+  const double used = experts * (1 - std::exp(-local_slots(spec, tokens) / experts));
+  const double bytes =
+      used * checkpoint_bytes(spec, spec.intermediate) + checkpoint_bytes(spec, spec.shared_intermediate);
+  return launch_us + std::max(bytes / bytes_per_us, multiplications(spec, tokens) / multiplications_per_us);
 }
 
 }  // namespace moejit::tuning

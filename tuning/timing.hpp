@@ -17,7 +17,7 @@ class TimedGraph {
   [[nodiscard]] double replay_us(int untimed, int replays) const;
   /// The benchmark's figure: the median of 7 replays, after warming up.
   [[nodiscard]] double measure_us() const;
-  /// For a search: fewer replays, and only one of a long graph that is slower than `cutoff_us`.
+  /// For a search: fewer replays, and only one if that is slower than `cutoff_us`.
   [[nodiscard]] double estimate_us(double cutoff_us) const;
 
  private:
@@ -27,6 +27,14 @@ class TimedGraph {
 };
 
 /// The time of a kernel that only reads as many cold bytes as the chosen experts, the input and the output hold.
-[[nodiscard]] double read_limit_us(Problem& problem, int tokens, double distinct_experts);
+/// With `few_calls` it is timed as a search times a graph of so many.
+[[nodiscard]] double read_limit_us(Problem& problem, int tokens, double distinct_experts,
+                                   std::optional<int> few_calls = {});
+
+/// The time of a call's multiplications under even routing, at the tensor cores' peak rate and the GPU's highest clock.
+[[nodiscard]] double arithmetic_limit_us(const runtime::Device& device, const Spec& spec, int tokens);
+
+/// A call's time on an H100, within a factor of two or so, for planning.
+[[nodiscard]] double rough_us(const Spec& spec, int tokens);
 
 }  // namespace moejit::tuning

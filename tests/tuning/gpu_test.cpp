@@ -1,6 +1,8 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "codegen/choice.hpp"
 #include "codegen/names.hpp"
@@ -9,6 +11,7 @@
 #include "tests/scratch_folder.hpp"
 #include "tuning/check.hpp"
 #include "tuning/choose.hpp"
+#include "tuning/tuner.hpp"
 
 namespace moejit::tuning {
 namespace {
@@ -16,6 +19,51 @@ namespace {
 using ::testing::HasSubstr;
 
 constexpr Spec plain{.experts = 16, .top_k = 2, .hidden = 256, .intermediate = 128};
+
+/// Puts a statement at the start of the last kernel of the first few candidates after the default.
+codegen::Program with_planted_faults(const Spec& spec, const codegen::Target& target, const codegen::Config& config,
+                                     int tokens) {
+  constexpr std::array<std::string_view, 5> faults{
+      "", "this does not compile;", "*reinterpret_cast<volatile int*>(8) = 1;",
+      // Bounded, so that it ends by itself whatever happens to its process.
+      "for (const long long start = clock64(); clock64() - start < 8'000'000'000;) {}", "return;"};
+  codegen::Program program = codegen::generate(spec, target, config, tokens);
+  const std::vector<codegen::Config> candidates = codegen::candidate_configs(spec, target, tokens);
+  if (const std::size_t rank = std::ranges::find(candidates, config) - candidates.begin(); rank < faults.size()) {
+    std::string& text = program.kernels.back().text;
+    text.insert(text.rfind("{\n") + 1, faults[rank]);
+  }
+  return program;
+}
+
+// First, since a process that has used CUDA cannot hand it on to a child.
+TEST(Tuner, SurvivesCandidatesThatDoNotCompileFaultHangOrAreWrong) {
+  if (run_watched([](Watch&) { return runtime::has_gpu() ? 0 : 1; }, discard_log) != 0)
+    GTEST_SKIP() << "there is no GPU";
+  const ScratchFolder folder;
+  const std::filesystem::path log_file = folder.path() / "log";
+  runtime::Settings settings = runtime::settings_from_environment();
+  settings.cache = {.writable = folder.path()};
+  settings.log = [&](LogLevel, std::string_view message) { std::ofstream(log_file, std::ios::app) << message << '\n'; };
+  const TunePlan plan{
+      .jobs = {{"plain", {plain}, 1}}, .budget_seconds = 25, .hang_seconds = 1.5, .generate = with_planted_faults};
+  const auto work = [&](Watch& watch) {
+    const runtime::Device device = runtime::open_device();
+    const runtime::ContextScope scope(device);
+    const Json range = tune(device, settings, plan, watch).at(0).at("ranges").at(0);
+    const auto candidates = codegen::candidate_configs(plain, device.target, 1);
+    const bool is_planted =
+        std::count(&candidates.at(1), &candidates.at(5), codegen::parse_config(range["config"].get<std::string>())) > 0;
+    return range["candidates_tried"] > 5 && !is_planted ? 0 : 1;
+  };
+  EXPECT_EQ(run_watched(work, settings.log), 0);
+  const std::string log = (std::ostringstream() << std::ifstream(log_file).rdbuf()).str();
+  for (const char* reason :
+       {"this does not compile", "CUDA_ERROR_ILLEGAL_ADDRESS", "had not ended after", "unwritten"}) {
+    EXPECT_THAT(log, HasSubstr(reason));
+  }
+  EXPECT_FALSE(std::filesystem::exists(folder.path() / "journals"));
+}
 
 struct TuningOnGpu : testing::Test {
   ScratchFolder folder;
@@ -152,7 +200,7 @@ TEST_F(TuningOnGpu, RoutingIsDrawnToMatchADistinctExpertCount) {
 
 TEST_F(TuningOnGpu, ASecondUseSearchesAndCompilesNothing) {
   const Choices first = choose_configs(device, *compiler, plain, 64, Search::if_unrecorded, 2);
-  EXPECT_EQ(first.searched, std::ssize(first.configs));
+  EXPECT_EQ(first.searched, std::ssize(first.records));
   const runtime::Plan plan(device, *compiler, plain, 64, first.configs);
 
   const auto later = new_compiler();

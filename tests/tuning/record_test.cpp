@@ -5,11 +5,12 @@
 #include <thread>
 
 #include "codegen/choice.hpp"
-#include "runtime/plan.hpp"
+#include "models/model.hpp"
 #include "tests/scratch_folder.hpp"
+#include "tuning/built_in.hpp"
 #include "tuning/choose.hpp"
-#include "tuning/contest.hpp"
 #include "tuning/probe.hpp"
+#include "tuning/record_file.hpp"
 
 namespace moejit::tuning {
 namespace {
@@ -80,22 +81,101 @@ TEST_F(RecordTest, ReadsFormatOneAsAnEditorMightSaveIt) {
       R"("config": "{}", "format": 1, "hardware": "132sm-51200kb-5120bit", "target": "sm_90a", "tokens": {},)"
       R"("spec": {{"experts": "64", "hidden": "1024", "intermediate": "512", "top_k": "4"}}, "note": "ours"}})",
       to_string(record.config), record.tokens));
-  EXPECT_EQ(records.find(hardware, record.tokens), (Record{.tokens = record.tokens, .config = record.config}));
+  EXPECT_EQ(records.find(hardware, record.tokens),
+            (Record{.tokens = record.tokens, .config = record.config, .candidates_tried = 1}));
 }
 
-TEST_F(RecordTest, ADamagedOneIsPassedOverAndReplaced) {
+TEST_F(RecordTest, ADamagedOneGetsAReasonAndStaysUntilItIsTunedAgain) {
   ASSERT_TRUE(records.store(hardware, record));
   const std::string good = read();
-  std::vector<std::string> damaged = {"[]", "7", R"({"format": "1"})", std::string(1 << 20, '['),
-                                      std::string(8000, '[') + std::string(8000, ']')};
-  for (std::size_t size = 0; size + 1 < good.size(); size += 7) damaged.push_back(good.substr(0, size));
-  for (const std::string& text : damaged) {
+  const auto with = [&](const std::string& from, const std::string& to) {
+    return std::string(good).replace(good.find(from), from.size(), to);
+  };
+  std::vector<std::pair<std::string, std::string>> damaged = {
+      {"[]", "'format' is missing"},
+      {R"({"format": "1"})", "'format' is missing or of the wrong type"},
+      {good + std::string(max_record_bytes, ' '), "a record has at most 16384"},
+      {std::string(8000, '[') + std::string(8000, ']'), "nests too deeply"},
+      {"<<<<<<< HEAD\n" + good, "goes wrong at byte 1"},
+      {with(hardware, "../other"), "'hardware' is not a plain word"},
+      {with("\"tokens\": 256", "\"tokens\": 255"), "not a power of two"},
+      {with("12.5", "1e999"), "too large"},
+      {with("\"top_k\": \"4\"", "\"top_k\": \"2\""), "another layer"}};
+  for (std::size_t size = 0; size + 1 < good.size(); size += 7) damaged.emplace_back(good.substr(0, size), "cut short");
+  for (const auto& [text, reason] : damaged) {
     write(text);
+    warnings.clear();
     ASSERT_FALSE(records.find(hardware, record.tokens)) << text;
+    EXPECT_THAT(warnings, ElementsAre(HasSubstr(reason)));
+    records.offer(hardware, record);
+    EXPECT_EQ(read(), text);
   }
-  EXPECT_EQ(warnings.size(), damaged.size());
   EXPECT_TRUE(records.store(hardware, record));
   EXPECT_EQ(read(), good);
+}
+
+TEST_F(RecordTest, SaysWhereItBelongsEvenWithAFieldOfALaterRelease) {
+  ASSERT_TRUE(records.store(hardware, record));
+  const RecordSubject subject = check_record(read());
+  EXPECT_EQ(subject.file, records.file(hardware, record.tokens));
+  EXPECT_EQ(subject.spec, spec);
+  store_with("\"experts\"", "\"later\": \"on\", \"experts\"");
+  EXPECT_FALSE(check_record(read()).spec);
+  EXPECT_NE(check_record(read()).file, subject.file);
+}
+
+TEST_F(RecordTest, AHandoverInsideARangeReachesThePlan) {
+  record.lower = {160, codegen::default_config(spec, {}, 256)};
+  ASSERT_TRUE(records.store(hardware, record));
+  const Choices choices = choose_configs(h100(), compiler, spec, max_tokens, Search::never, 1);
+  EXPECT_EQ(choices.records.back(), record);
+  const auto programs = runtime::generate_ranges(spec, {}, max_tokens, choices.configs);
+  for (int tokens = 129; tokens <= 256; ++tokens) {
+    ASSERT_EQ(programs.at(runtime::range_of(choices.configs, tokens)).config,
+              tokens <= 160 ? record.lower->config : record.config);
+  }
+}
+
+TEST_F(RecordTest, RanksThatOfferTogetherAllTakeTheSameOne) {
+  std::vector<Record> taken(8, record);
+  {
+    std::vector<std::jthread> ranks;
+    for (int rank = 0; rank < 8; ++rank) {
+      taken[rank].candidates_tried += rank;
+      ranks.emplace_back([&, rank] { taken[rank] = records.offer(hardware, taken[rank]); });
+    }
+  }
+  EXPECT_THAT(taken, testing::Each(records.find(hardware, record.tokens)));
+}
+
+TEST_F(RecordTest, ATableServesEveryRangeOfEveryEquallyFastLayer) {
+  const RecordTable table(fmt::format(
+      R"({{"spec":{{"experts":"64","top_k":"4","hidden":"1024","intermediate":"512"}},"target":"sm_90a","hardware":"{}",)"
+      R"("max_tokens":256,"ranges":[{{"tokens":4,"config":"retired"}},{{"tokens":256,"config":"{}"}}]}})",
+      hardware, to_string(record.config)));
+  Spec scaled = spec;
+  scaled.routed_scale = 2.5F;
+  for (const int tokens : {2, 4}) EXPECT_EQ(table.find(scaled, {}, hardware, tokens), default_record(spec, {}, tokens));
+  for (const int tokens : {256, 512}) EXPECT_EQ(table.find(scaled, {}, hardware, tokens).value().config, record.config);
+  EXPECT_FALSE(table.find(spec, {}, "114sm-51200kb-5120bit", 2));
+  EXPECT_FALSE(table.find(spec, {.portable = true}, hardware, 2));
+  scaled.top_k = 2;
+  EXPECT_FALSE(table.find(scaled, {}, hardware, 2));
+}
+
+TEST_F(RecordTest, APresetIsNotSearchedAndIsBuiltAsRecordedUntilItsUserTunesIt) {
+  for (const std::string& name : models::preset_names()) {
+    SCOPED_TRACE(name);
+    const Spec preset = models::find_model(name).layers.front().spec;
+    if (models::why_refused(preset)) continue;
+    Choices choices = choose_configs(h100(), compiler, preset, 16384, Search::if_unrecorded, 1);
+    ASSERT_THAT(warnings, ElementsAre());
+    EXPECT_THAT(known_configs(compiler, preset, 16384), testing::Contains(choices.configs));
+    const Record own{256, codegen::candidate_configs(preset, {}, 256).back(), 2, 1, 7};
+    ASSERT_TRUE(Records(compiler, preset).store(hardware, own));
+    EXPECT_EQ(Records(compiler, preset).find(hardware, 256), own);
+    std::filesystem::remove_all(folder.path() / "records");
+  }
 }
 
 TEST_F(RecordTest, AnUnknownOrIllegalConfigOrAnotherRangesIsPassedOver) {
@@ -104,6 +184,8 @@ TEST_F(RecordTest, AnUnknownOrIllegalConfigOrAnotherRangesIsPassedOver) {
   for (const std::string& config : {std::string("retired-family"), to_string(illegal)}) {
     store_with(to_string(record.config), config);
     EXPECT_FALSE(records.find(hardware, record.tokens)) << config;
+    records.offer(hardware, record);
+    EXPECT_EQ(records.find(hardware, record.tokens), record);
   }
   store_with("\"tokens\": ", "\"tokens\": 1");
   EXPECT_FALSE(records.find(hardware, record.tokens));
@@ -138,7 +220,6 @@ TEST_F(RecordTest, ASearchThatCannotRunKeepsTheDefaultsAndRecordsNothing) {
   EXPECT_EQ(choices.configs, runtime::default_configs(spec, {}, max_tokens));
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("not tuning")));
   EXPECT_THAT(records.hardware_keys(), ElementsAre());
-  EXPECT_THROW((void)choose_configs(h100(), compiler, spec, max_tokens, Search::always, 1), Failure);
   EXPECT_THROW((void)choose_configs(h100(), compiler, spec, max_tokens, Search::if_unrecorded, NAN), Failure);
 }
 
@@ -151,31 +232,12 @@ TEST_F(RecordTest, OneThatGotNoTimeFollowsTheCurrentDefault) {
   EXPECT_THAT(warnings, ElementsAre());
 }
 
-TEST_F(RecordTest, ARangeThatGetsNoTimeKeepsItsRecord) {
-  // No batched call has fewer rows than experts, so these ranges are never timed.
-  Spec batched = spec;
-  batched.top_k = 1;
-  batched.layout = Layout::batched;
-  const Records kept(compiler, batched);
-  const Record earlier{32, codegen::candidate_configs(batched, {}, 32).back(), 2, 1, 7};
-  ASSERT_TRUE(kept.store(hardware, earlier));
-  EXPECT_EQ(choose_configs(h100(), compiler, batched, 32, Search::always, 1).records.back(), earlier);
-  EXPECT_EQ(kept.find(hardware, 32), earlier);
-}
-
-TEST_F(RecordTest, NoneIsMadeWhenEveryCandidateFails) {
-  EXPECT_THAT([&] { return record_of(8, record.config, {.tried = 2}, "config a: row 3 is wrong"); },
-              testing::ThrowsMessage<Failure>(HasSubstr("config a: row 3 is wrong")));
-  EXPECT_EQ(record_of(8, record.config, {.tried = 2}, "").candidates_tried, 0);
-  EXPECT_EQ(record_of(8, record.config, {.rank = 1, .best_us = 5, .tried = 2}, "the default is wrong").tuned_us, 5);
-}
-
 TEST_F(RecordTest, ABuildWithoutAGpuSeesTheRecordsOfReadOnlyLayers) {
   ASSERT_TRUE(records.store(hardware, record));
   const runtime::Compiler builder({.cache = {.read_only = {folder.path()}}}, {});
   const auto defaults = runtime::default_configs(spec, {}, max_tokens);
   auto tuned = defaults;
-  tuned.back() = record.config;
+  tuned.back().config = record.config;
   EXPECT_THAT(known_configs(builder, spec, max_tokens), ElementsAre(defaults, tuned));
 }
 

@@ -1,121 +1,195 @@
-#include "tuning/search.hpp"
-
 #include <gmock/gmock.h>
 
 #include <algorithm>
 #include <numeric>
-#include <random>
 
 #include "reference/number.hpp"
+#include "tests/tuning/fake_gpu.hpp"
+#include "tuning/finals.hpp"
 #include "tuning/sample.hpp"
 
 namespace moejit::tuning {
 namespace {
 
+using codegen::Config;
+using codegen::Family;
 using ::testing::ElementsAre;
+using ::testing::HasSubstr;
 using ::testing::IsSupersetOf;
 
-struct Fake {
-  double us = 100;
-  bool right = true;
-  double ready_at = 0;
-};
+constexpr Spec searched{.experts = 64, .top_k = 4, .hidden = 2048, .intermediate = 512};
 
-/// A GPU on which a check or a timing takes 100 calls' time.
-struct FakeGpu {
-  std::vector<std::vector<Fake>> ranges;
-  double noise = 0;
-  std::mt19937 random{1};
-  double now = 0;
-  std::vector<double> spent{};
+Config candidate(int tokens, int rank) { return codegen::candidate_configs(searched, {}, tokens).at(rank); }
 
-  std::vector<Verdict> search(double deadline) {
-    spent.assign(ranges.size(), 0);
-    const auto use = [this](Trial trial) {
-      const Fake& fake = ranges[trial.range][trial.rank];
-      EXPECT_GE(now, fake.ready_at) << "used before it was compiled";
-      now += fake.us * 1e-4;
-      spent[trial.range] += fake.us * 1e-4;
-      return fake;
-    };
-    std::vector<int> counts;
-    for (const auto& range : ranges) counts.push_back(static_cast<int>(range.size()));
-    const Trials trials{.is_ready = [this](Trial trial) { return ranges[trial.range][trial.rank].ready_at <= now; },
-                        .check = [&](Trial trial) { return use(trial).right; },
-                        .time =
-                            [&](Trial trial, double /*cutoff_us*/) {
-                              const Fake fake = use(trial);
-                              EXPECT_TRUE(fake.right) << "a wrong candidate was timed";
-                              return fake.us * (1 + noise * std::uniform_real_distribution(-1.0, 1.0)(random));
-                            },
-                        .wait = [this] { now += 0.01; },
-                        .seconds = [this] { return now; }};
-    return tuning::search(counts, trials, deadline);
+std::vector<Standing> ranges_of(std::initializer_list<int> ends, Effort effort = Effort::full) {
+  std::vector<Record> defaults;
+  for (const int end : ends) defaults.push_back(default_record(searched, {}, end));
+  return open_standings(searched, {}, defaults, effort);
+}
+
+/// So long for each of the first candidates, and twice the longest of those for any other config.
+auto times_by_rank(int tokens, const std::vector<double>& times) {
+  return [times, candidates = codegen::candidate_configs(searched, {}, tokens)](const Trial& trial) {
+    const std::size_t rank = std::ranges::find(candidates, trial.config) - candidates.begin();
+    return rank < times.size() ? times[rank] : 2 * std::ranges::max(times);
+  };
+}
+
+/// A bowl with its lowest point at `best`, and other families far above it.
+auto bowl_around(const Config& best) {
+  return [best](const Trial& trial) {
+    const auto off = [](int size, int wanted) { return std::abs(std::log2(1.0 * size / wanted)); };
+    double steps = off(trial.config.tokens, best.tokens);
+    for (const auto& [tile, wanted] : {std::pair(trial.config.up, best.up), std::pair(trial.config.down, best.down)}) {
+      steps += off(tile.rows, wanted.rows) + off(tile.depth, wanted.depth) + off(tile.stages, wanted.stages) +
+               off(tile.warps, wanted.warps);
+    }
+    return trial.config.family == best.family ? 100 + 3 * steps : 300;
+  };
+}
+
+TEST(Search, StepsFromTheCandidatesToWhatTheWholeGridFindsInFewerTrials) {
+  const Config best{Family::few, 2, {32, 64, 4, 4}, {64, 64, 1, 4}};
+  FakeGpu full;
+  FakeGpu exhaustive;
+  full.us = exhaustive.us = bowl_around(best);
+  EXPECT_EQ(full.search(ranges_of({2}))[0].record.config, best);
+  EXPECT_EQ(exhaustive.search(ranges_of({2}, Effort::exhaustive))[0].record.config, best);
+  EXPECT_LT(full.outcomes.size(), exhaustive.outcomes.size());
+  for (const Config& config : Grid{searched, {}, 2}.all_with_equal_tiles()) {
+    ASSERT_EQ(exhaustive.checked.count(FakeGpu::key({2, config})), 1U) << to_string(config);
   }
-};
+}
 
-TEST(Search, FindsTheFastestOfEachRange) {
-  FakeGpu gpu{{{{100}, {90}, {70}, {80}}, {{10}, {11}}, {}}};
-  const auto verdicts = gpu.search(10);
-  EXPECT_EQ(verdicts[0].rank, 2);
-  EXPECT_EQ(verdicts[0].default_us, 100);
-  EXPECT_EQ(verdicts[0].best_us, 70);
-  EXPECT_EQ(verdicts[1].rank, 0);
-  EXPECT_EQ(verdicts[1].best_us, 10);
-  EXPECT_EQ(verdicts[2].tried, 0);
+TEST(Search, GivesUpOnAFamilyThatIsFarBehind) {
+  FakeGpu gpu;
+  gpu.compile_seconds = [](const Trial&) { return 0; };
+  gpu.us = bowl_around(candidate(4, 0));
+  std::ignore = gpu.search(ranges_of({4}));
+  EXPECT_EQ(
+      std::ranges::count(gpu.outcomes, Family::stream, [](const Outcome& one) { return one.trial.config.family; }), 1);
+}
+
+TEST(Search, AQuickOneTriesAFewRivalsAndTheRecordedConfig) {
+  const Record recorded{1, {Family::few, 1, {32, 64, 4, 4}, {64, 64, 1, 4}}};
+  FakeGpu gpu;
+  gpu.us = bowl_around(recorded.config);
+  EXPECT_EQ(gpu.search(open_standings(searched, {}, {&recorded, 1}, Effort::quick))[0].record.config, recorded.config);
+  EXPECT_LE(gpu.outcomes.size(), 5U);
 }
 
 TEST(Search, DropsAFastWrongCandidateAndGoesOn) {
-  FakeGpu gpu{{{{100}, {10, false}, {20, false}, {80}}}};
-  const Verdict verdict = gpu.search(10)[0];
-  EXPECT_EQ(verdict.rank, 3);
-  EXPECT_EQ(verdict.tried, 4);
-}
-
-TEST(Search, PrefersASlowRightCandidateToAWrongDefault) {
-  FakeGpu gpu{{{{100, false}, {300}}, {{100, false}, {50, false}}}};
-  const auto verdicts = gpu.search(10);
-  EXPECT_EQ(verdicts[0].rank, 1);
-  EXPECT_EQ(verdicts[1].rank, 0);
-  EXPECT_EQ(verdicts[1].best_us, 0);
-}
-
-TEST(Search, KeepsTheDefaultUnlessItIsBeatenByTwoPercent) {
-  FakeGpu gpu{{{{100}, {98.5}}, {{100}, {97}}}};
-  const auto verdicts = gpu.search(10);
-  EXPECT_EQ(verdicts[0].rank, 0);
-  EXPECT_EQ(verdicts[0].best_us, 100);
-  EXPECT_EQ(verdicts[1].rank, 1);
-}
-
-TEST(Search, NoiseSeldomUnseatsTheDefaultAndSeldomHidesARealGain) {
-  FakeGpu close{.ranges = {1000, {{100}, {99}}}, .noise = 0.03};
-  EXPECT_GE(std::ranges::count(close.search(1e6), 0, &Verdict::rank), 990);
-  FakeGpu clear{.ranges = {1000, {{100}, {92}}}, .noise = 0.03};
-  EXPECT_GE(std::ranges::count(clear.search(1e6), 1, &Verdict::rank), 990);
-}
-
-TEST(Search, SharesTheBudgetFairlyAndEndsOnTimeWithItsFinalsHeld) {
   FakeGpu gpu;
-  for (const double us : {10.0, 100.0, 400.0}) {
-    gpu.ranges.emplace_back(2000, Fake{us * 0.95}).front().us = us;
-  }
-  const auto verdicts = gpu.search(6);
-  EXPECT_LE(gpu.now, 6);
-  EXPECT_GE(gpu.now, 5.5);
-  for (std::size_t range = 0; range < verdicts.size(); ++range) {
-    EXPECT_EQ(verdicts[range].rank, 1);
-    EXPECT_NEAR(gpu.spent[range], 2, 0.4);
+  gpu.us = times_by_rank(1, {100, 10, 20, 80});
+  gpu.is_right = [&](const Trial& trial) { return gpu.us(trial) > 20; };
+  const Record record = gpu.search(ranges_of({1}))[0].record;
+  EXPECT_EQ(record, (Record{1, candidate(1, 3), 100, 80, static_cast<int>(gpu.outcomes.size())}));
+}
+
+TEST(Search, PrefersASlowRightCandidateToAWrongDefaultAndFailsIfNoneIsRight) {
+  FakeGpu gpu;
+  gpu.us = times_by_rank(1, {100, 300});
+  gpu.is_right = [&](const Trial& trial) { return gpu.us(trial) > 100; };
+  EXPECT_EQ(gpu.search(ranges_of({1}))[0].record.config, candidate(1, 1));
+  gpu.is_right = [](const Trial&) { return false; };
+  EXPECT_THAT([&] { gpu.search(ranges_of({1})); }, testing::ThrowsMessage<Failure>(HasSubstr("row 3 is wrong")));
+}
+
+TEST(Search, NeverBuysSkewedSpeedWithUniformSpeed) {
+  for (const double uniform_us : {99.0, 104.0}) {
+    FakeGpu gpu;
+    gpu.us = times_by_rank(1, {100, uniform_us});
+    gpu.skewed_us = times_by_rank(1, {100, 70});
+    EXPECT_EQ(gpu.search(ranges_of({1}))[0].record.config, candidate(1, uniform_us < 100 ? 1 : 0));
   }
 }
 
-TEST(Search, ASlowCompileHoldsUpOnlyItsOwnRange) {
-  FakeGpu gpu{{{{.ready_at = 100}, {.us = 50, .ready_at = 100}}, {{100}, {.us = 50, .ready_at = 1}}}};
-  const auto verdicts = gpu.search(2);
-  EXPECT_EQ(verdicts[0].tried, 0);
-  EXPECT_EQ(verdicts[0].rank, 0);
-  EXPECT_EQ(verdicts[1].rank, 1);
-  EXPECT_NEAR(gpu.now, 2, 0.05);
+TEST(Duel, NoiseSeldomUnseatsTheHolderAndSeldomHidesARealGain) {
+  const auto wins_in_1000 = [](double rival_us, double noise) {
+    const std::array configs{candidate(1, 0), candidate(1, 1)};
+    FakeGpu gpu;
+    gpu.us = times_by_rank(1, {100, rival_us});
+    gpu.noise = noise;
+    int wins = 0;
+    for (int i = 0; i < 1000; ++i) wins += duel(gpu, 1, configs[0], configs[1], 1e6).end == Duel::End::beaten ? 1 : 0;
+    return wins;
+  };
+  EXPECT_LE(wins_in_1000(99, 0.03), 20);
+  EXPECT_GE(wins_in_1000(92, 0.03), 990);
+  EXPECT_EQ(wins_in_1000(99, 0.002), 0);
+  EXPECT_GE(wins_in_1000(98, 0.002), 990);
+}
+
+TEST(Search, HandsOverInsideARangeWhereThatPays) {
+  for (const int last_win : {4, 6}) {
+    FakeGpu gpu;
+    gpu.us = [&](const Trial& trial) {
+      return trial.config.family != Family::few ? 100 : trial.tokens <= last_win ? 90 : 105;
+    };
+    const std::vector<Verdict> verdicts = gpu.search(ranges_of({4, 8}));
+    const Record& record = verdicts[1].record;
+    EXPECT_EQ(verdicts[0].record.config.family, Family::few);
+    EXPECT_NE(record.config.family, Family::few);
+    ASSERT_EQ(record.lower.has_value(), last_win == 6);
+    if (!record.lower) continue;
+    EXPECT_EQ(record.lower->tokens, 6);
+    EXPECT_EQ(record.lower->config.family, Family::few);
+    EXPECT_FALSE(codegen::why_illegal(searched, {}, record.lower->config, 8));
+    EXPECT_EQ(gpu.checked.count(FakeGpu::key({6, record.lower->config})), 1U);
+  }
+}
+
+TEST(Search, SharesTheBudgetAndEndsOnTimeWithItsFinalsHeld) {
+  FakeGpu gpu;
+  gpu.us = [](const Trial& trial) { return trial.tokens * (trial.config == candidate(trial.tokens, 0) ? 1 : 0.95); };
+  const std::vector<Verdict> verdicts = gpu.search(ranges_of({512, 2048, 4096}, Effort::exhaustive), 12);
+  EXPECT_LE(gpu.now, 12);
+  EXPECT_GE(gpu.now, 8);
+  for (const Verdict& verdict : verdicts) {
+    EXPECT_DOUBLE_EQ(verdict.record.tuned_us, 0.95 * verdict.record.tokens);
+    EXPECT_NEAR(gpu.spent[verdict.record.tokens], gpu.now / 3, 0.8);
+  }
+}
+
+TEST(Search, ResumesWhereItWasKilledAndTriesNothingTwice) {
+  const Config best{Family::few, 2, {32, 64, 4, 4}, {64, 64, 1, 4}};
+  FakeGpu killed;
+  FakeGpu restarted;
+  killed.us = restarted.us = bowl_around(best);
+  std::ignore = killed.search(ranges_of({2}));
+  killed.outcomes.resize(killed.outcomes.size() / 2);
+
+  std::vector<Standing> ranges = ranges_of({2});
+  resume(ranges, killed.outcomes);
+  EXPECT_EQ(restarted.search(ranges)[0].record.config, best);
+  for (const Outcome& done : killed.outcomes) EXPECT_EQ(restarted.checked.count(FakeGpu::key(done.trial)), 0U);
+}
+
+TEST(Search, AConfigThatFaultsAfterPassingIsOut) {
+  FakeGpu gpu;
+  gpu.us = times_by_rank(8, {100, 50});
+  std::vector<Standing> ranges = ranges_of({8});
+  resume(ranges, std::array{Outcome{{8, candidate(8, 1)}, {50}}, Outcome{{6, candidate(8, 1)}, {}, "it faulted"}});
+  EXPECT_EQ(gpu.search(ranges)[0].record.config, candidate(8, 0));
+}
+
+TEST(Search, ASlowCompileHoldsUpOnlyItsOwnRangeWhichThenReplacesNothing) {
+  const std::array recorded{Record{1, candidate(1, 5)}, default_record(searched, {}, 4)};
+  FakeGpu gpu;
+  gpu.us = times_by_rank(4, {100, 50});
+  gpu.compile_seconds = [](const Trial& trial) { return trial.config == candidate(1, 5) ? 100 : 0.1; };
+  const std::vector<Verdict> verdicts = gpu.search(open_standings(searched, {}, recorded, Effort::full), 3);
+  EXPECT_EQ(verdicts[0].record, default_record(searched, {}, 1));
+  EXPECT_EQ(verdicts[1].record.config, candidate(4, 1));
+  EXPECT_LE(gpu.now, 3);
+}
+
+TEST(Search, RangesPastTheLastTimedOneTakeItsConfig) {
+  FakeGpu gpu;
+  gpu.us = times_by_rank(16384, {100, 50});
+  const std::vector<Verdict> verdicts = gpu.search(ranges_of({16384, 32768, 65536}));
+  EXPECT_EQ(verdicts.size(), 1U);
+  EXPECT_EQ(record_for(verdicts, searched, {}, 65536).config, candidate(16384, 1));
 }
 
 TEST(Sample, HasEveryRowOfASmallCaseAndTheEdgesOfALargeOne) {

@@ -1,0 +1,151 @@
+#include "tuning/grid.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "codegen/shape.hpp"
+
+namespace moejit::tuning {
+namespace {
+
+using codegen::Config;
+using codegen::Family;
+using codegen::Tile;
+using ConfigList = std::vector<Config>;
+
+constexpr int token_step = 16;
+constexpr int most_tile_tokens = 256;
+constexpr int most_stages = 16;
+
+bool is_legal(const Grid& grid, const Config& config) {
+  return !codegen::why_illegal(grid.spec, grid.target, config, grid.tokens);
+}
+
+ConfigList legal_only(const Grid& grid, ConfigList configs) {
+  std::erase_if(configs, [&](const Config& config) { return !is_legal(grid, config); });
+  return configs;
+}
+
+Config with_tile(Config config, const Tile& tile) {
+  config.up = config.down = tile;
+  return config;
+}
+
+void add_each_tile_replaced(ConfigList& configs, const Config& config, Tile Config::*which,
+                            const std::vector<Tile>& tiles) {
+  for (const Tile& tile : tiles) configs.emplace_back(config).*which = tile;
+}
+
+/// Those that differ in one size come first.
+std::vector<Tile> tiles_near(const Tile& tile) {
+  const auto stepped = [](Tile moved, int step) {
+    int& size = moved.*std::array{&Tile::stages, &Tile::warps, &Tile::depth, &Tile::rows}[step / 2];
+    const bool down = step % 2 == 0;
+    size = step < 2 ? size + (down ? -1 : 1) : down ? size / 2 : size * 2;
+    return moved;
+  };
+  constexpr int steps = 8;
+  std::vector<Tile> tiles;
+  for (int step = 0; step < steps; ++step) tiles.push_back(stepped(tile, step));
+  for (int first = 0; first < steps; ++first) {
+    for (int second = first / 2 * 2 + 2; second < steps; ++second) tiles.push_back(stepped(tiles[first], second));
+  }
+  return tiles;
+}
+
+std::vector<Tile> all_tiles(Family family) {
+  std::vector<Tile> tiles;
+  for (const int rows : {16, 32, 64, 128, 256}) {
+    for (const int depth : {64, 128, 256}) {
+      for (const int warps : {2, 4, 8, 16}) {
+        if (family == Family::few ? warps == 2 : rows < 64) continue;
+        for (int stages = 1; stages <= 4; ++stages) tiles.push_back({rows, depth, stages, warps});
+      }
+    }
+  }
+  return tiles;
+}
+
+/// For one size of the persistent kernel: the most stages that fit, alone on an SM and beside a second block.
+void add_deepest(ConfigList& configs, const Grid& grid, Config config, int rows) {
+  int blocks = 0;
+  for (int stages = most_stages; stages > 1; --stages) {
+    config = with_tile(config, {rows, config.up.depth, stages, rows / 32});
+    if (!is_legal(grid, config)) continue;
+    const int resident = codegen::resident_wgmma_blocks(grid.spec, grid.target, config);
+    if (std::exchange(blocks, resident) != resident) configs.push_back(config);
+  }
+}
+
+Config with_stages(const Config& config, int stages) {
+  Tile tile = config.up;
+  tile.stages = stages;
+  return with_tile(config, tile);
+}
+
+ConfigList wgmma_neighbours(const Grid& grid, const Config& config) {
+  ConfigList configs;
+  for (const int rows : {config.up.rows, config.up.rows / 2, config.up.rows * 2}) {
+    for (const int steps : {0, -1, 1, -2, 2, -4, 4}) {
+      Config moved = config;
+      moved.tokens += steps * token_step;
+      add_deepest(configs, grid, moved, rows);
+    }
+  }
+  for (const int more : {-1, 1, -2}) configs.push_back(with_stages(config, config.up.stages + more));
+  configs.emplace_back(config).copies_input = !config.copies_input;
+  return configs;
+}
+
+void add_all_wgmma(ConfigList& configs, const Grid& grid, int tokens) {
+  ConfigList deepest;
+  for (const int rows : {128, 256}) {
+    for (const int depth : {64, 128}) {
+      for (const bool copies : {false, true}) {
+        add_deepest(deepest, grid, {Family::wgmma, tokens, {.depth = depth}, {}, copies}, rows);
+      }
+    }
+  }
+  for (const Config& config : deepest) {
+    configs.insert(configs.end(), {config, with_stages(config, config.up.stages * 3 / 4)});
+  }
+}
+
+}  // namespace
+
+ConfigList Grid::neighbours(const Config& config) const {
+  if (config.family == Family::wgmma) return legal_only(*this, wgmma_neighbours(*this, config));
+  ConfigList configs;
+  if (config.family == Family::stream) {
+    for (const int steps : {-1, 1, -2, 2}) configs.emplace_back(config).tokens += steps * token_step;
+  }
+  for (const auto which : {&Config::up, &Config::down}) {
+    add_each_tile_replaced(configs, config, which, tiles_near(config.*which));
+  }
+  return legal_only(*this, configs);
+}
+
+ConfigList Grid::all_with_equal_tiles() const {
+  ConfigList configs;
+  for (const Tile& tile : all_tiles(Family::few)) configs.push_back({Family::few, tokens, tile, tile});
+  for (int size = token_step; size <= most_tile_tokens; size += token_step) {
+    add_all_wgmma(configs, *this, size);
+    for (const Tile& tile : all_tiles(Family::stream)) configs.push_back({Family::stream, size, tile, tile});
+  }
+  return legal_only(*this, configs);
+}
+
+ConfigList Grid::all_with_one_tile_of(const Config& config) const {
+  ConfigList configs;
+  for (const auto which : {&Config::up, &Config::down}) {
+    add_each_tile_replaced(configs, config, which, all_tiles(config.family));
+  }
+  return legal_only(*this, configs);
+}
+
+std::optional<Config> Grid::fitted(Config config) const {
+  if (config.family == Family::few) config.tokens = tokens;
+  return is_legal(*this, config) ? std::optional(config) : std::nullopt;
+}
+
+}  // namespace moejit::tuning

@@ -1,0 +1,140 @@
+#include "tuning/standing.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "codegen/choice.hpp"
+
+namespace moejit::tuning {
+namespace {
+
+using codegen::Config;
+using codegen::Family;
+
+// Each is a factor on the range's best time.
+constexpr double worth_candidates = 1.3;  // A family whose first candidates are slower gets no more of them
+constexpr double worth_steps = 1.1;
+constexpr double real_gain = 0.993;
+
+constexpr int quick_rivals_in_family = 2;
+
+}  // namespace
+
+Standing::Standing(const Grid& grid, Effort effort, std::optional<Config> recorded)
+    : grid_(grid), effort_(effort), required_{codegen::default_config(grid.spec, grid.target, grid.tokens)} {
+  if (recorded) required_.push_back(*recorded);
+  enqueue(required_);
+  if (effort == Effort::quick) {
+    enqueue_rivals();
+  } else {
+    enqueue(codegen::candidate_configs(grid.spec, grid.target, grid.tokens));
+  }
+  if (effort == Effort::exhaustive) enqueue(grid.all_with_equal_tiles());
+}
+
+void Standing::enqueue(std::span<const Config> configs) {
+  for (const Config& config : configs) {
+    if (seen_.insert(to_string(config)).second) queue_.push_back(config);
+  }
+}
+
+/// The next candidates of the default's family and the first of another; `refill` adds the neighbours' winners.
+void Standing::enqueue_rivals() {
+  int of_own_family = 0;
+  int of_others = 0;
+  for (const Config& config : codegen::candidate_configs(grid_.spec, grid_.target, grid_.tokens)) {
+    const bool is_own = config.family == default_config().family;
+    if (is_own ? of_own_family++ <= quick_rivals_in_family : of_others++ == 0) enqueue({&config, 1});
+  }
+}
+
+void Standing::add(Outcome outcome) {
+  const Config config = outcome.trial.config;
+  seen_.insert(to_string(config));
+  spent_seconds_ += outcome.seconds;
+  std::erase(queue_, config);
+  const Outcome* best = fastest();
+  // A reading that was cut short must still rank behind those that were not.
+  if (Reading& reading = outcome.reading; best != nullptr && reading.skewed_us == 0) {
+    reading.skewed_us = reading.us * best->reading.skewed_us / best->reading.us;
+  }
+  const auto earlier = std::ranges::find(outcomes_, config, [](const Outcome& one) { return one.trial.config; });
+  if (earlier == outcomes_.end()) {
+    outcomes_.push_back(std::move(outcome));
+  } else if (earlier->passed()) {
+    *earlier = std::move(outcome);
+  }
+  if (effort_ == Effort::exhaustive || !has_tried_required() || fastest(config.family) == nullptr ||
+      is_within(config.family, worth_candidates)) {
+    return;
+  }
+  std::erase_if(queue_, [&](const Config& other) { return other.family == config.family; });
+}
+
+void Standing::refill(std::span<const Standing* const> beside) {
+  std::size_t known = outcomes_.size();
+  for (const Standing* other : beside) known += other->queue_.empty() ? other->outcomes_.size() : 0;
+  if (!queue_.empty() || std::exchange(outcomes_at_refill_, known) == known) return;
+
+  for (const Standing* other : beside) {
+    const Outcome* best = other->queue_.empty() ? other->fastest() : nullptr;
+    if (best == nullptr) continue;
+    if (const auto config = grid_.fitted(other->leader(best->trial.config.family)->trial.config))
+      enqueue({&*config, 1});
+  }
+  if (!queue_.empty() || effort_ == Effort::quick) return;
+  for (std::size_t index = 0; index < codegen::names<Family>.size(); ++index) {
+    const auto family = static_cast<Family>(index);
+    if (is_within(family, worth_steps)) enqueue(grid_.neighbours(leader(family)->trial.config));
+    if (effort_ == Effort::exhaustive && is_within(family, worth_candidates)) {
+      enqueue(grid_.all_with_one_tile_of(leader(family)->trial.config));
+    }
+  }
+}
+
+bool Standing::has_tried_required() const {
+  return std::ranges::none_of(required_, [&](const Config& config) { return std::ranges::count(queue_, config) > 0; });
+}
+
+bool Standing::has_failed(const Config& config) const {
+  return std::ranges::any_of(outcomes_,
+                             [&](const Outcome& one) { return !one.passed() && one.trial.config == config; });
+}
+
+const Outcome* Standing::find(const Config& config) const {
+  const auto found =
+      std::ranges::find_if(outcomes_, [&](const Outcome& one) { return one.passed() && one.trial.config == config; });
+  return found == outcomes_.end() ? nullptr : &*found;
+}
+
+const Outcome* Standing::first_passed() const {
+  const auto found = std::ranges::find_if(outcomes_, &Outcome::passed);
+  return found == outcomes_.end() ? nullptr : &*found;
+}
+
+const Outcome* Standing::best_by(std::optional<Family> family, double margin) const {
+  const Outcome* best = nullptr;
+  for (const Outcome& one : outcomes_) {
+    if (!one.passed() || (family && one.trial.config.family != family)) continue;
+    if (best == nullptr || one.reading.score() < margin * best->reading.score()) best = &one;
+  }
+  return best;
+}
+
+const Outcome* Standing::fastest(std::optional<Family> family) const { return best_by(family, 1); }
+
+const Outcome* Standing::leader(Family family) const { return best_by(family, real_gain); }
+
+bool Standing::is_within(Family family, double factor) const {
+  const Outcome* best = fastest(family);
+  return best != nullptr && best->reading.score() <= factor * fastest()->reading.score();
+}
+
+std::vector<Outcome> Standing::ranking() const {
+  std::vector<Outcome> passed;
+  std::ranges::copy_if(outcomes_, std::back_inserter(passed), &Outcome::passed);
+  std::ranges::stable_sort(passed, {}, [](const Outcome& one) { return one.reading.score(); });
+  return passed;
+}
+
+}  // namespace moejit::tuning
