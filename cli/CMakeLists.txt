@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
-moejit_module(commands SOURCES ${sources} USES moejit_models moejit_api)
+moejit_module(commands SOURCES ${sources} USES moejit_models moejit_api moejit_bundle moejit_importing)
 
 add_executable(moejit_cli main.cpp)
 set_target_properties(moejit_cli PROPERTIES OUTPUT_NAME moejit RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")

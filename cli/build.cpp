@@ -1,38 +1,160 @@
 #include <nlohmann/json.hpp>
 
 #include "api/prepare.hpp"
-#include "cli/commands.hpp"
+#include "cli/cache_files.hpp"
 #include "codegen/spec.hpp"
+#include "importing/format.hpp"
+#include "ops/sources.hpp"
+#include "tuning/probe.hpp"
+#include "tuning/record_file.hpp"
 
 namespace moejit::cli {
+namespace {
+
+using Targets = std::vector<codegen::Target>;
+
+struct RecordedPlan {
+  Spec spec;
+  codegen::Target target;
+  int max_tokens;
+};
+
+/// The layer as an engine calls it that routes, and runs the shared expert, by itself.
+Spec routed_experts_of(Spec layer) {
+  const Spec plain;
+  layer.router = plain.router;
+  layer.renormalize = plain.renormalize;
+  layer.routed_scale = plain.routed_scale;
+  layer.groups = plain.groups;
+  layer.top_groups = plain.top_groups;
+  layer.norm_floor = plain.norm_floor;
+  layer.jitter = plain.jitter;
+  layer.hash_routing = plain.hash_routing;
+  layer.shared_intermediate = plain.shared_intermediate;
+  layer.shared_gate = plain.shared_gate;
+  return layer;
+}
+
+/// All but the layer's own plan: what else a user of that model may call.
+void add_extras(api::CacheBuilder& builder, const NamedSpec& layer, const codegen::Target& target) {
+  const std::string flags = fmt::format("{} --max-tokens {}", runtime::flags_of(layer.spec), layer.max_tokens);
+  std::vector<codegen::Program> programs;
+  if (!layer.spec.gemm_only) programs = ops::programs_for_layer(layer.spec, target);
+  for (const importing::Checkpoint checkpoint : importing::checkpoints_for(layer.spec)) {
+    programs.push_back({layer.spec, target, {}, importing::kernel_sources(layer.spec, checkpoint)});
+  }
+  builder.add(runtime::sources_of(programs), target, flags);
+  builder.add({tuning::probe_source()}, target, flags);
+  for (const NamedSpec& gemm : distinct_grouped_gemms({layer})) builder.add_plan(gemm.spec, gemm.max_tokens, target);
+  const Spec routed = routed_experts_of(layer.spec);
+  if (!models::why_refused(routed)) builder.add_plan(routed, layer.max_tokens, target);
+}
+
+void add_one_op(api::CacheBuilder& builder, const BuildOptions& options, const Targets& targets) {
+  if (!options.models.model.names.empty()) {
+    throw Failure(Fault::invalid_argument, "--op takes the op's own flags; a MODEL's ops are built without it");
+  }
+  const auto kind = codegen::parse_name<ops::Kind>("--op", options.op);
+  const Spec spec = unchecked_spec(options.models.model);
+  for (const codegen::Target& target : targets) {
+    builder.add(runtime::sources_of(std::vector{ops::program_for(kind, spec, target)}), target,
+                fmt::format("--op {} {}", codegen::name_of(kind), runtime::flags_of(spec)));
+  }
+}
+
+/// One for each Spec and target, up to the last range that has a record or to `max_tokens` if that is more.
+std::vector<RecordedPlan> recorded_plans(const cache::Files& files, int max_tokens) {
+  std::map<std::filesystem::path, RecordedPlan> by_folder;
+  for (const auto& [name, bytes] : files) {
+    if (is_kernel_name(name)) continue;
+    const tuning::RecordSubject record = tuning::check_record(bytes);
+    if (const auto reason = record.spec ? models::why_refused(*record.spec) : "it is a later release's") {
+      fmt::print(stderr, "moejit: warning: not building the layer of {}: {}\n", name, *reason);
+      continue;
+    }
+    const RecordedPlan first{*record.spec, record.target, max_tokens};
+    RecordedPlan& plan = by_folder.try_emplace(record.file.parent_path(), first).first->second;
+    plan.max_tokens = std::max(plan.max_tokens, record.tokens);
+  }
+  std::vector<RecordedPlan> plans;
+  for (const auto& [folder, plan] : by_folder) plans.push_back(plan);
+  return plans;
+}
+
+template <class T>
+void add_if_new(std::vector<T>& values, const T& value) {
+  if (std::ranges::find(values, value) == values.end()) values.push_back(value);
+}
+
+/// Those of --arch, or else of the records.
+Targets targets_of(const BuildOptions& options, const std::vector<RecordedPlan>& recorded) {
+  Targets targets;
+  for (const std::string& arch : options.architectures) {
+    add_if_new(targets, codegen::parse_target(arch, options.kernels.portable));
+  }
+  if (!targets.empty()) return targets;
+  for (const RecordedPlan& plan : recorded) add_if_new(targets, plan.target);
+  if (targets.empty()) {
+    throw Failure(Fault::invalid_argument,
+                  "--arch is not given, and no record names one; add one such as --arch sm_90a");
+  }
+  return targets;
+}
+
+}  // namespace
 
 int build(const BuildOptions& options) {
-  const codegen::Target target = codegen::parse_target(options.arch, options.kernels.portable);
-  const runtime::Settings settings = settings_of(options.kernels);
-  const models::Model model = resolve_every_rank(options.model).front();
-  for (const models::Layer& layer : model.layers) codegen::check_buildable(layer.spec, options.max_tokens);
+  const runtime::Settings settings = cache_settings(options.kernels);
+  cache::Files records;
+  for (const std::string& path : options.records) read_for_import(path, records);
+  const std::vector<RecordedPlan> recorded = recorded_plans(records, options.models.max_tokens);
+  const Targets targets = targets_of(options, recorded);
+  const ModelOptions& model = options.models.model;
+  const bool names_layers = !model.names.empty() || !model.fields.empty() || recorded.empty();
 
-  api::Stats total;
-  for (const models::Layer& layer : model.layers) {
-    const api::Stats stats = api::build_cache(layer.spec, options.max_tokens, target, settings);
-    total.compiled += stats.compiled;
-    total.cached += stats.cached;
-    total.seconds += stats.seconds;
+  api::CacheBuilder builder(settings);
+  std::vector<NamedSpec> layers;
+  if (!options.op.empty()) {
+    add_one_op(builder, options, targets);
+  } else if (names_layers) {
+    layers = distinct_layers(options.models);
   }
+  for (const RecordedPlan& plan : recorded) {
+    codegen::check_buildable(plan.spec, plan.max_tokens);
+    layers.push_back({"", plan.spec, plan.max_tokens});
+  }
+  // Only now, with the command line known to be good. The kernels are those that the cache's records name.
+  if (!records.empty() && !settings.no_compile) {
+    warn_of_conflicts(merge_into_cache(settings, records, /*replace_records=*/true));
+  }
+  std::vector<Spec> specs;
+  for (const NamedSpec& layer : layers) {
+    add_if_new(specs, layer.spec);
+    for (const codegen::Target& target : targets) {
+      builder.add_plan(layer.spec, layer.max_tokens, target);
+      if (!options.no_extras) add_extras(builder, layer, target);
+    }
+  }
+  const api::Stats stats = builder.build();
 
-  const std::string cache = settings.cache.writable.string();
+  std::vector<std::string> architectures;
+  for (const codegen::Target& target : targets) architectures.push_back(target.arch());
+  const std::string arch = fmt::to_string(fmt::join(architectures, ","));
+  const std::string name = model.names.empty() ? "custom" : fmt::to_string(fmt::join(model.names, ","));
+  const std::string cache = settings.cache.writable;
   if (options.json) {
-    print_json({{"model", model.name},
-                {"arch", target.arch()},
-                {"max_tokens", options.max_tokens},
-                {"specs", model.layers.size()},
+    print_json({{"model", name},
+                {"arch", arch},
+                {"max_tokens", options.models.max_tokens},
+                {"specs", specs.size()},
                 {"cache", cache},
-                {"compiled", total.compiled},
-                {"cached", total.cached},
-                {"seconds", total.seconds}});
+                {"compiled", stats.compiled},
+                {"cached", stats.cached},
+                {"seconds", stats.seconds}});
   } else {
-    fmt::print("{} for {}, up to {} tokens: {} kernels compiled, {} already cached, in {:.2f} s\nCache: {}\n",
-               model.name, target.arch(), options.max_tokens, total.compiled, total.cached, total.seconds, cache);
+    fmt::print("{} for {}, up to {} tokens: {} kernels compiled, {} already cached, in {:.2f} s\n", name, arch,
+               options.models.max_tokens, stats.compiled, stats.cached, stats.seconds);
+    if (!cache.empty()) fmt::print("Cache: {}\n", cache);
   }
   return 0;
 }

@@ -5,21 +5,20 @@
 #include <string>
 #include <vector>
 
-#include "cli/options.hpp"
+#include "cli/tune_layers.hpp"
 
 namespace moejit::cli {
 
-struct BuildCacheOptions {
-  ModelOptions model;
+struct BuildOptions {
+  ModelSet models;
   KernelOptions kernels;
   std::vector<std::string> architectures;
-  std::vector<std::string> records;  ///< Record files, or folders of them
+  std::vector<std::string> records;  ///< Record files, folders of them, or bundles
   std::string op;                    ///< One stand-alone op, in place of a layer
-  int max_tokens = 16384;
-  bool layer_only = false;
+  bool no_extras = false;
   bool json = false;
 };
-int build_cache(const BuildCacheOptions& options);
+int build(const BuildOptions& options);
 
 struct CacheOptions {
   std::string cache;                 ///< Empty for the default folder

@@ -23,13 +23,4 @@ struct SourceOptions {
 };
 int source(const SourceOptions& options);
 
-struct BuildOptions {
-  ModelOptions model;
-  KernelOptions kernels;
-  std::string arch;
-  int max_tokens = 16384;
-  bool json = false;
-};
-int build(const BuildOptions& options);
-
 }  // namespace moejit::cli

@@ -1,0 +1,212 @@
+#include "cli/cache_files.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <nlohmann/json.hpp>
+
+#include "cache/entry.hpp"
+#include "cache/file.hpp"
+#include "tuning/record_file.hpp"
+
+namespace moejit::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Sorted. Links to folders are not followed, so there are no cycles.
+std::vector<fs::path> json_files_under(const fs::path& folder) {
+  std::vector<fs::path> files;
+  for (const fs::directory_entry& file : fs::recursive_directory_iterator(folder)) {
+    if (file.path().extension() == ".json" && !file.is_directory()) files.push_back(file.path());
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+/// Line ends, spaces and the order of keys make no difference.
+bool say_the_same(std::string_view record, std::string_view other) {
+  return std::max(record.size(), other.size()) <= tuning::max_record_bytes &&
+         nlohmann::json::parse(record, nullptr, false) == nlohmann::json::parse(other, nullptr, false);
+}
+
+/// False for one that cannot be read, which may be a later release's.
+bool is_untried_record(std::string_view bytes) {
+  try {
+    return !tuning::check_record(bytes).tried;
+  } catch (const Failure&) {
+    return false;
+  }
+}
+
+void add_for_import(cache::Files& files, const std::string& name, std::string bytes) {
+  const auto [earlier, is_new] = files.try_emplace(name, std::move(bytes));
+  if (!is_new && !is_kernel_name(name) && !say_the_same(earlier->second, bytes)) {
+    throw Failure(Fault::invalid_argument, "another of the given records is for {} too, and differs; give only one",
+                  name);
+  }
+}
+
+void check_destination(const fs::path& cache, const std::string& name) {
+  const fs::path parent = fs::weakly_canonical((cache / name).parent_path());
+  if (*parent.lexically_relative(cache).begin() == "..") {
+    throw Failure(Fault::io, "a link leads {} out of the cache {}, to {}; put a folder in the link's place", name,
+                  cache.native(), parent.native());
+  }
+  if (fs::is_directory(cache / name)) {
+    throw Failure(Fault::io, "{} is a folder, where a file belongs; move it away", (cache / name).native());
+  }
+}
+
+struct Arrival {
+  Arrival(const fs::path& path, std::string_view bytes, bool kernel, bool displaces)
+      : path(path), file(path, bytes, /*durable=*/!kernel), kernel(kernel), displaces(displaces) {}
+  fs::path path;
+  cache::StagedFile file;
+  bool kernel;
+  bool displaces;
+};
+
+void publish_record(const Arrival& arrival, Merged& merged) {
+  if (arrival.displaces) {
+    // Whatever is there by now moves, even if a tuner has only just written it.
+    merged.set_aside.push_back(cache::unique_name_beside(arrival.path, "replaced"));
+    fs::rename(arrival.path, merged.set_aside.back());
+  }
+  if (arrival.file.add()) {
+    ++merged.records;
+  } else {
+    merged.kept.push_back(arrival.path);
+  }
+}
+
+}  // namespace
+
+runtime::Settings cache_settings(const KernelOptions& options) {
+  runtime::Settings settings = settings_of(options);
+  settings.log = [other = settings.log](LogLevel level, std::string_view message) {
+    level == LogLevel::warning ? fmt::print(stderr, "moejit: warning: {}\n", message) : other(level, message);
+  };
+  return settings;
+}
+
+fs::path writable_folder(const cache::Store& store) {
+  fs::path folder = store.writable();
+  if (folder.empty()) throw Failure(Fault::io, "there is no writable cache; name one with --cache or MOEJIT_CACHE_DIR");
+  return folder;
+}
+
+std::vector<std::string> cache_file_names(const fs::path& folder) {
+  std::vector<std::string> names;
+  if (fs::exists(folder / cache::entries_folder)) {
+    for (const fs::directory_entry& file : fs::directory_iterator(folder / cache::entries_folder)) {
+      const std::string key = file.path().filename();
+      if (cache::is_key(key)) names.push_back(cache::entry_name(key));
+    }
+  }
+  if (fs::exists(folder / "records")) {
+    for (const fs::path& file : json_files_under(folder / "records")) names.push_back(file.lexically_relative(folder));
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+bool is_kernel_name(std::string_view name) {
+  const std::string_view key = name.substr(name.find('/') + 1);
+  return cache::is_key(key) && cache::entry_name(key).native() == name;
+}
+
+std::string read_cache_file(const fs::path& path) {
+  std::optional<std::string> bytes = cache::read_file(path);
+  if (bytes) return std::move(*bytes);
+  if (errno == EFBIG) throw Failure(Fault::io, "it has over {} bytes, the most in a cache", cache::max_file_bytes);
+  throw Failure(Fault::io, "it cannot be read: {}", std::strerror(errno));
+}
+
+void check_cache_file(const std::string& name, std::string_view bytes) {
+  if (is_kernel_name(name)) {
+    const cache::EntryState state = cache::open_entry(fs::path(name).filename().native(), bytes).state;
+    if (state != cache::EntryState::sound) throw Failure(Fault::invalid_argument, "{}", cache::describe(state));
+  } else if (!name.starts_with("records/")) {
+    throw Failure(Fault::invalid_argument, "it has neither a kernel's name nor a record's");
+  } else if (const std::string place = tuning::check_record(bytes).file; place != name) {
+    throw Failure(Fault::invalid_argument, "it holds the record that belongs at {}", place);
+  }
+}
+
+void read_for_import(const fs::path& path, cache::Files& files) {
+  const auto check_member = [](const std::string& name, std::string_view bytes) {
+    try {
+      check_cache_file(name, bytes);
+    } catch (const Failure& failure) {
+      throw Failure(failure.fault(), "its file {:?} is refused: {}; copy or export the bundle again", name,
+                    failure.what());
+    }
+  };
+  const std::vector<fs::path> sources = fs::is_directory(path) ? json_files_under(path) : std::vector{path};
+  for (const fs::path& source : sources) {
+    try {
+      if (source.extension() == ".json") {
+        const std::string bytes = read_cache_file(source);
+        add_for_import(files, tuning::check_record(bytes).file, bytes);
+      } else {
+        for (auto& [name, bytes] : cache::read_bundle(source, check_member))
+          add_for_import(files, name, std::move(bytes));
+      }
+    } catch (const std::runtime_error& error) {
+      throw Failure(Fault::invalid_argument, "{}: {}. The cache is as it was", source.native(), error.what());
+    }
+  }
+}
+
+Merged merge_into_cache(const runtime::Settings& settings, const cache::Files& files, bool replace_records) {
+  cache::Keys keys;
+  std::uint64_t size = 0;
+  for (const auto& [name, bytes] : files) {
+    if (!is_kernel_name(name)) continue;
+    keys.insert(fs::path(name).filename());
+    size += cache::counted_size(bytes.size());
+  }
+  if (size > settings.cache.limit) {
+    throw Failure(Fault::io, "these kernels take {}, and the cache's limit is {}; raise MOEJIT_CACHE_LIMIT",
+                  cache::size_text(size), cache::size_text(settings.cache.limit));
+  }
+  const fs::path folder =
+      fs::weakly_canonical(fs::absolute(writable_folder(cache::Store(settings.cache, settings.log))) / ".");
+  for (const auto& [name, bytes] : files) check_destination(folder, name);
+
+  Merged merged;
+  std::list<Arrival> arrivals;
+  for (const auto& [name, bytes] : files) {
+    const bool kernel = is_kernel_name(name);
+    const bool occupied = fs::exists(fs::symlink_status(folder / name));
+    const std::optional<std::string> present = cache::read_file(folder / name);
+    if (present && (kernel ? *present == bytes : say_the_same(*present, bytes))) {
+      ++merged.unchanged;
+    } else if (kernel || !occupied ||
+               (!is_untried_record(bytes) && (replace_records || (present && is_untried_record(*present))))) {
+      arrivals.emplace_back(folder / name, bytes, kernel, occupied);
+    } else {
+      merged.kept.push_back(folder / name);
+    }
+  }
+  // Kernels sort before records, so a server never finds a record whose kernels are yet to come.
+  for (const Arrival& arrival : arrivals) {
+    arrival.kernel ? arrival.file.replace() : publish_record(arrival, merged);
+    merged.kernels += arrival.kernel ? 1 : 0;
+  }
+  arrivals.clear();
+  if (merged.kernels > 0) cache::prune(folder, settings.cache.limit, keys);
+  return merged;
+}
+
+void warn_of_conflicts(const Merged& merged) {
+  for (const std::string& file : merged.kept) {
+    fmt::print(stderr, "moejit: warning: the cache's own record {} differs from the given one, and stays\n", file);
+  }
+  for (const std::string& file : merged.set_aside) {
+    fmt::print(stderr, "moejit: warning: a record of the cache's was replaced, and is now {}\n", file);
+  }
+}
+
+}  // namespace moejit::cli

@@ -1,0 +1,45 @@
+// A cache's two kinds of file, kernels and tuning records: finding them, checking them, and merging them into a cache.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cache/bundle.hpp"
+#include "cli/cache.hpp"
+
+namespace moejit::cli {
+
+/// The environment's settings, with warnings sent to standard error.
+[[nodiscard]] runtime::Settings cache_settings(const KernelOptions& options);
+/// Makes the default folder if it is missing, and throws if there is none.
+[[nodiscard]] std::filesystem::path writable_folder(const cache::Store& store);
+
+/// The names of a cache's kernels and records, relative to it and sorted. Other files are left out.
+[[nodiscard]] std::vector<std::string> cache_file_names(const std::filesystem::path& folder);
+[[nodiscard]] bool is_kernel_name(std::string_view name);
+
+/// Throws, with the reason alone.
+[[nodiscard]] std::string read_cache_file(const std::filesystem::path& path);
+/// Throws, with the reason alone, unless this is a sound kernel or record and `name` is its place in a cache.
+void check_cache_file(const std::string& name, std::string_view bytes);
+
+/// Adds the checked contents of a bundle, a record's .json file or a folder of those, each under its place in a cache.
+void read_for_import(const std::filesystem::path& path, cache::Files& files);
+
+struct Merged {
+  int kernels = 0;
+  int records = 0;
+  int unchanged = 0;
+  std::vector<std::string> kept;       ///< The cache's records that stay, though the given ones differ
+  std::vector<std::string> set_aside;  ///< Where the records that were replaced are now
+};
+
+/// Changes nothing unless every file has first been written beside its place. No record is ever lost.
+[[nodiscard]] Merged merge_into_cache(const runtime::Settings& settings, const cache::Files& files,
+                                      bool replace_records);
+/// Names each record that was kept or set aside, on standard error.
+void warn_of_conflicts(const Merged& merged);
+
+}  // namespace moejit::cli
