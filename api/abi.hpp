@@ -84,6 +84,7 @@ inline runtime::Settings settings_of(const moejit_options& options) {
   if (options.tune_seconds > 0) settings.tune_seconds = options.tune_seconds;
   if (options.cache_dir != nullptr) settings.set_cache_dir(options.cache_dir);
   if (options.cache_path != nullptr) settings.set_cache_path(options.cache_path);
+  if (options.cache_limit > 0) settings.cache.limit = options.cache_limit;
   if (options.nvrtc != nullptr) settings.nvrtc = options.nvrtc;
   if (options.log != nullptr) {
     settings.log = [log = options.log, user = options.log_user](LogLevel level, std::string_view message) {

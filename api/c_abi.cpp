@@ -21,7 +21,7 @@ static_assert(static_cast<int>(Fault::invalid_argument) == MOEJIT_INVALID_ARGUME
               static_cast<int>(Fault::internal) == MOEJIT_INTERNAL_ERROR);
 static_assert(static_cast<int>(LogLevel::info) == MOEJIT_LOG_INFO);
 static_assert(codegen::names<DType>.size() == MOEJIT_UINT8 + 1);
-static_assert(codegen::names<WeightFormat>.size() == MOEJIT_WEIGHTS_NVFP4 + 1);
+static_assert(codegen::names<WeightFormat>.size() == MOEJIT_WEIGHTS_FP8_GROUP + 1);
 static_assert(codegen::names<Router>.size() == MOEJIT_ROUTER_SPARSEMIXER + 1);
 static_assert(codegen::names<Activation>.size() == MOEJIT_ACTIVATION_NONE + 1);
 static_assert(codegen::names<Layout>.size() == MOEJIT_LAYOUT_BATCHED + 1);

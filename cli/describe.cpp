@@ -36,7 +36,7 @@ void print_layer(const models::Layer& layer) {
   const ordered_json fields = to_json(layer.spec);
   for (const auto& [field, value] : fields.items()) {
     const bool is_set = layer.sources.contains(field);
-    if (!is_set && (!value.is_string() || field == "layout" || field == "scale_dtype")) continue;
+    if (!is_set && (!value.is_string() || field.ends_with("layout") || field == "scale_dtype")) continue;
     fmt::print("  {:<20} {:<18} {}\n", field, value.is_string() ? value.get<std::string>() : value.dump(),
                is_set ? layer.sources.at(field) : "default");
   }

@@ -17,7 +17,11 @@ T parse(const std::string& flag, const std::string& text) {
   if constexpr (std::is_enum_v<T>) {
     return codegen::parse_name<T>(flag, text);
   } else if constexpr (std::is_same_v<T, bool>) {
-    return text == "true";
+    const std::string word = models::lower_case(text);
+    if (word != "true" && word != "false" && word != "1" && word != "0") {
+      throw Failure(Fault::invalid_argument, "{} is '{}'; use true, false, 1 or 0", flag, text);
+    }
+    return word == "true" || word == "1";
   } else {
     T value{};
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -58,6 +62,13 @@ void drop_leftovers(const Fields& fields, models::Layer& layer) {
   reset_unless(has_alpha || spec.activation == swiglu_clamp || spec.activation == swiglu_step, "activation_limit",
                &Spec::activation_limit);
   reset_unless(codegen::is_gated(spec), "interleaved", &Spec::interleaved);
+  reset_unless(!spec.gemm_only, "router", &Spec::router);
+  reset_unless(!spec.gemm_only, "groups", &Spec::groups);
+  reset_unless(!spec.gemm_only, "top_groups", &Spec::top_groups);
+  reset_unless(!spec.gemm_only, "routed_scale", &Spec::routed_scale);
+  reset_unless(!spec.gemm_only, "hash_routing", &Spec::hash_routing);
+  reset_unless(!spec.gemm_only, "down_bias", &Spec::down_bias);
+  reset_unless(!spec.gemm_only, "shared_intermediate", &Spec::shared_intermediate);
   reset_unless(spec.shared_intermediate != 0, "shared_gate", &Spec::shared_gate);
 }
 
@@ -79,6 +90,7 @@ void apply(const Fields& given, models::Layer& layer) {
     value = parse<T>(flag_of(field), fields.at(field));
     layer.sources[field] = flag_of(given.contains(field) ? field : "weights");
   });
+  if (weights == WeightFormat::fp8_group && !fields.contains("scale_dtype")) layer.spec.scale_dtype = layer.spec.dtype;
   drop_leftovers(fields, layer);
 }
 
@@ -131,6 +143,12 @@ std::vector<models::Model> resolve_every_rank(const ModelOptions& options) {
   // All tensor-parallel ranks after the first have one Spec.
   return resolve_ranks(options, options.names_tp_rank ? 1 : std::clamp(options.shard.tp, 1, 2),
                        options.names_ep_rank ? 1 : std::max(options.shard.ep, 1));
+}
+
+Spec unchecked_spec(const ModelOptions& options) {
+  models::Layer layer;
+  apply(options.fields, layer);
+  return layer.spec;
 }
 
 nlohmann::ordered_json to_json(const Spec& spec) {

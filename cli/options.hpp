@@ -30,6 +30,9 @@ struct ModelOptions {
 /// The same, but where no rank is named the layers are those of every rank.
 [[nodiscard]] std::vector<models::Model> resolve_every_rank(const ModelOptions& options);
 
+/// The default Spec with the flags over it, neither sharded nor checked.
+[[nodiscard]] Spec unchecked_spec(const ModelOptions& options);
+
 /// Every field by name, as `describe --json` prints it.
 [[nodiscard]] nlohmann::ordered_json to_json(const Spec& spec);
 /// Writes a command's `--json` report to standard output.

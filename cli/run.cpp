@@ -32,7 +32,16 @@ moejit_args described(const runtime::Plan& plan, const device::Args& args, const
   moejit_args call{};
   call.struct_size = sizeof call;
   call.input = typed(args.input.data, spec.quantized_input ? runtime::weight_dtype(spec) : spec.dtype, rows);
-  call.output = tensor(args.output.data, rows);
+  const auto with_width = [&](std::int64_t width) {
+    Shape shape = rows;
+    shape.axes[shape.rank - 1] = width;
+    return shape;
+  };
+  const int width = reference::output_width(spec);
+  call.output =
+      tensor(args.output.data, spec.layout == Layout::tokens ? Shape{reference::output_height(spec, args.tokens), width}
+                                                             : with_width(width));
+  call.ids = table(args.ids, {args.tokens, spec.top_k});
   call.logits = table(args.logits, {args.tokens, spec.experts});
   const auto describe_experts = [&](bool shared, const codegen::Matrix& matrix, const void* data, const float* scales) {
     const runtime::MatrixShapes shapes = runtime::matrix_shapes(spec, matrix, shared);
@@ -60,11 +69,19 @@ moejit_args described(const runtime::Plan& plan, const device::Args& args, const
   call.counts = typed(args.counts, DType::int32, {experts});
   call.input_scale = typed(args.input_scale, DType::fp32, {1});
   call.activation_scale = typed(args.activation_scale, DType::fp32, {1});
-  Shape scale_rows = rows;
-  scale_rows.axes[rows.rank - 1] = runtime::input_scale_columns(spec);
-  call.input_scales = table(args.input_scales, scale_rows);
+  call.input_scales = table(args.input_scales, with_width(runtime::input_scale_columns(spec)));
   call.smoothing = typed(args.smoothing, DType::fp32, {experts, spec.intermediate});
   call.input_order = typed(args.input_order, DType::int32, {experts, spec.hidden});
+  if (const device::SlotBlocks& blocks = args.blocks; blocks.slots != nullptr) {
+    call.sorted_slots = typed(blocks.slots, DType::int32, {blocks.entries});
+    call.block_experts = typed(blocks.experts, DType::int32, {codegen::ceil_div(blocks.entries, blocks.block_rows)});
+    call.used_entries = typed(blocks.used, DType::int32, {1});
+    call.block_rows = blocks.block_rows;
+  }
+  const runtime::GroupShapes groups = runtime::group_shapes(spec, args.group_terms.groups);
+  call.group_scales = typed(args.group_terms.scales, runtime::group_scale_dtype(spec), groups.scales);
+  call.group_zeros = typed(args.group_terms.zeros, runtime::weight_dtype(spec), groups.zeros);
+  call.group_index = typed(args.group_terms.index, DType::int32, {experts, spec.hidden});
   return call;
 }
 
@@ -83,11 +100,15 @@ double host_us(const runtime::Plan& plan, const tuning::Problem& problem, const 
   return times[times.size() / 2];
 }
 
+std::size_t output_elements(const Spec& spec, int tokens) {
+  return std::size_t{1} * reference::output_height(spec, tokens) * reference::output_width(spec);
+}
+
 /// How many of `repeats` runs give other bits than the output holds now.
 int count_differing_runs(const runtime::Plan& plan, const tuning::Problem& problem, const device::Args& args,
                          int repeats) {
   const runtime::Stream& stream = problem.probe().stream();
-  std::vector<device::u16> first(std::size_t{1} * args.tokens * plan.spec().hidden);
+  std::vector<device::u16> first(output_elements(plan.spec(), args.tokens));
   std::vector<device::u16> again(first.size());
   const std::size_t bytes = first.size() * sizeof(device::u16);
   stream.copy(first.data(), args.output.data, bytes);
@@ -105,10 +126,15 @@ Json run_layer(const Gpu& gpu, const std::string& name, const Spec& spec, const 
   const int tokens = options.tokens;
   const auto [plan, stats] = api::prepare_plan(spec, options.max_tokens.value_or(tokens), gpu.device, gpu.settings);
   const tuning::Probe probe = gpu.make_probe();
-  tuning::Problem problem(probe, spec, {.max_tokens = tokens, .timed = !options.check_only, .skewed = options.skew});
+  tuning::Problem problem(probe, spec,
+                          {.max_tokens = tokens,
+                           .timed = !options.check_only,
+                           .skewed = options.skew,
+                           .block_rows = options.block_rows,
+                           .choices = options.choices});
   const tuning::Checker checker(problem, std::array{tokens});
   const tuning::Launch launch = tuning::launch_of(plan);
-  const std::vector<device::Args> calls = problem.calls(tokens);
+  std::vector<device::Args> calls = problem.calls(tokens);
 
   const reference::Tolerance tolerance = tuning::tolerance_of(spec, plan.config_for(calls.front().tokens));
   const tuning::CheckResult eager = checker.check(tokens, launch, tolerance);
@@ -118,7 +144,7 @@ Json run_layer(const Gpu& gpu, const std::string& name, const Spec& spec, const 
   graph.launch(probe.stream().get());
   const tuning::CheckResult replayed = checker.check(
       tokens, [&](const device::Args&, void*, CUstream stream) { graph.launch(stream); }, tolerance);
-  const bool is_quick = std::int64_t{tokens} * spec.hidden <= 1 << 23;
+  const bool is_quick = output_elements(spec, tokens) <= 1 << 23;
   const int repeats = options.repeats.value_or(is_quick ? 100 : 10);
   const int differing = count_differing_runs(plan, problem, calls.front(), repeats);
 
@@ -143,6 +169,7 @@ Json run_layer(const Gpu& gpu, const std::string& name, const Spec& spec, const 
                  {"workspace_bytes", plan.workspace_bytes(tokens)}};
   if (options.check_only) return report;
   const double distinct = problem.match_distinct_experts(tokens, std::nullopt);
+  calls = problem.calls(tokens);
   report["distinct_experts"] = distinct;
   report["time_us"] = tuning::TimedGraph(problem, calls, launch).measure_us();
   report["read_us"] = tuning::read_limit_us(problem, tokens, distinct);

@@ -37,6 +37,7 @@ namespace moejit::reference {
     case Activation::gelu: return up / 2 * std::erfc(-up / std::numbers::sqrt2);
     case Activation::gelu_tanh: return gelu_tanh(up);
     case Activation::silu: return silu(up);
+    case Activation::none: return up;
   }
   return NAN;
 }

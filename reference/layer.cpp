@@ -30,6 +30,7 @@ struct Use {
 Expert expert_of(const Spec& spec, int width, std::int64_t index, const void* gate_up, const void* down,
                  const device::WeightScales& scales) {
   const auto linear = [&](const codegen::Matrix& shape, const void* data, const float* all_scales) {
+    if (data == nullptr) return Linear{};
     return Linear{{spec, shape, static_cast<const device::u8*>(data) + index * codegen::weight_bytes(spec, shape),
                    all_scales + index * codegen::scale_count(spec, shape)}};
   };
@@ -37,9 +38,24 @@ Expert expert_of(const Spec& spec, int width, std::int64_t index, const void* ga
           linear(codegen::down_matrix(spec, width), down, scales.down)};
 }
 
+Weights foreign_weights(const Spec& spec, const device::Args& args, std::int64_t local) {
+  const auto after_fields = [&](const void* data, std::int64_t fields) {
+    return static_cast<const device::u8*>(data) + local * fields * codegen::packing_of(spec).code_bits() / 8;
+  };
+  device::GroupTerms terms = args.group_terms;
+  const std::int64_t columns = spec.intermediate;
+  terms.scales += local * terms.groups * columns * codegen::packing_of(spec).scale_bytes() / 2;
+  if (spec.zero_points) terms.zeros = after_fields(terms.zeros, terms.groups * columns);
+  if (spec.indexed_groups) terms.index += local * spec.hidden;
+  return {spec, codegen::gate_up_matrix(spec, spec.intermediate), after_fields(args.gate_up, columns * spec.hidden),
+          spec.weights == WeightFormat::nvfp4 ? args.scales.gate_up + local : nullptr, terms};
+}
+
 Expert routed_expert(const Spec& spec, const device::Args& args, std::int64_t local, const Fetch& fetch) {
   const int width = spec.intermediate;
-  Expert expert = expert_of(spec, width, local, args.gate_up, args.down, args.scales);
+  Expert expert = spec.weight_layout == WeightLayout::own
+                      ? expert_of(spec, width, local, args.gate_up, args.down, args.scales)
+                      : Expert{{foreign_weights(spec, args, local)}, {}};
   if (spec.gate_up_bias) expert.gate_up.bias = args.gate_up_bias + local * expert.gate_up.weights.shape.halves * width;
   if (spec.down_bias) expert.down.bias = args.down_bias + local * spec.hidden;
   if (spec.smoothing) expert.smoothing = read(args.smoothing + local * width, width, fetch);
@@ -52,13 +68,6 @@ Expert shared_expert(Spec spec, const device::Args& args) {
   return expert_of(spec, spec.shared_intermediate, 0, args.shared_gate_up, args.shared_down, args.shared_scales);
 }
 
-/// -1 for an id that is not one of this rank's experts.
-long long local_index(const Spec& spec, const device::Args& args, long long id, const Fetch& fetch) {
-  if (id < 0 || id >= spec.experts) return -1;
-  const long long local = spec.expert_map ? read(args.expert_map + id, 1, fetch)[0] : id - spec.first_expert;
-  return local >= 0 && local < codegen::local_experts(spec) ? local : -1;
-}
-
 /// What becomes of one GEMM's input on its way in.
 class Narrowing {
  public:
@@ -67,7 +76,7 @@ class Narrowing {
         is_integer_(spec.weights == WeightFormat::int8_w8a8),
         quantizes_(activations == Activations::quantized && codegen::is_bytewise(spec)),
         largest_(is_integer_ ? 127 : largest_e4m3) {
-    if (spec.static_scales) static_scale_ = read(static_scale, 1, fetch)[0];
+    if (spec.static_scales && static_scale != nullptr) static_scale_ = read(static_scale, 1, fetch)[0];
   }
 
   void operator()(std::span<double> values) const {
@@ -128,7 +137,7 @@ Vector expert_input(const Expert& expert, const Vector& input, double scale) {
 }
 
 Vector activations_of(const Spec& spec, const Expert& expert, const Vector& gate_up) {
-  Vector values(expert.down.weights.shape.depth);
+  Vector values(expert.gate_up.weights.shape.columns);
   const std::size_t up_offset = gate_up.size() - values.size();
   for (std::size_t i = 0; i < values.size(); ++i) {
     values[i] =
@@ -149,7 +158,7 @@ std::vector<Vector> output_rows(const Spec& spec, const device::Args& args, std:
                                 const Fetch& fetch, Activations activations) {
   codegen::check_buildable(spec, 1);
   const auto read_row = [&](const device::Rows& tensor, int row) {
-    if (tensor.data == nullptr) return Vector(spec.hidden);
+    if (tensor.data == nullptr) return Vector(output_width(spec));
     return read_floats(tensor.data + row * tensor.stride, spec.hidden, spec.dtype, fetch);
   };
 
@@ -160,14 +169,13 @@ std::vector<Vector> output_rows(const Spec& spec, const device::Args& args, std:
   std::vector<Vector> outputs(rows.size());
   std::map<long long, std::vector<Use>> routed_uses;
   std::vector<Use> shared_uses;
+  const std::vector<RowSource> sources = sources_of(spec, args, rows, fetch);
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    const std::vector<Choice> choices = route(spec, args, rows[i], fetch);
-    if (choices.empty()) continue;
-    inputs[i] = spec.quantized_input ? read_quantized_input(spec, args, rows[i], fetch) : read_row(args.input, rows[i]);
-    outputs[i] = read_row(spec.layout == Layout::tokens ? args.residual : device::Rows{}, rows[i]);
-    for (const auto [id, weight] : choices) {
-      const long long local = local_index(spec, args, id, fetch);
-      if (local < 0) continue;
+    const auto& [row, choices] = sources[i];
+    if (row < 0) continue;
+    inputs[i] = spec.quantized_input ? read_quantized_input(spec, args, row, fetch) : read_row(args.input, row);
+    outputs[i] = read_row(spec.layout == Layout::tokens ? args.residual : device::Rows{}, row);
+    for (const auto [local, weight] : choices) {
       routed_uses[local].push_back(spec.router == Router::sigmoid_on_input ? Use{i, weight, 1} : Use{i, 1, weight});
     }
     if (spec.shared_intermediate > 0) shared_uses.push_back({i, 1, shared_weight(spec, args, inputs[i], fetch)});
@@ -179,13 +187,13 @@ std::vector<Vector> output_rows(const Spec& spec, const device::Args& args, std:
     values.reserve(uses.size());
     for (const Use& use : uses) values.push_back(expert_input(expert, inputs[use.row], use.input_scale));
     values = multiply(expert.gate_up, values, fetch);
-    for (Vector& row : values) {
-      row = activations_of(spec, expert, row);
-      narrow_activations(row);
+    for (Vector& row : values) row = activations_of(spec, expert, row);
+    if (!spec.gemm_only) {
+      std::ranges::for_each(values, narrow_activations);
+      values = multiply(expert.down, values, fetch);
     }
-    values = multiply(expert.down, values, fetch);
     for (std::size_t u = 0; u < uses.size(); ++u) {
-      for (int i = 0; i < spec.hidden; ++i) outputs[uses[u].row][i] += uses[u].output_scale * values[u][i];
+      for (int i = 0; i < output_width(spec); ++i) outputs[uses[u].row][i] += uses[u].output_scale * values[u][i];
     }
   };
   for (const auto& [local, uses] : routed_uses) add_expert(routed_expert(spec, args, local, fetch), uses);

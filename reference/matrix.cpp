@@ -4,6 +4,7 @@
 #include <numeric>
 #include <thread>
 
+#include "reference/foreign_layouts.hpp"
 #include "reference/number.hpp"
 
 namespace moejit::reference {
@@ -122,7 +123,11 @@ std::vector<Vector> multiply(const Linear& linear, const std::vector<Vector>& ve
     dot_rows(weights, vectors, results, fetch);
   }
   if (linear.bias == nullptr) return results;
-  const Vector bias = in_halves(read_floats(linear.bias, outputs, weights.spec.dtype, fetch));
+  const Vector stored = in_halves(read_floats(linear.bias, outputs, weights.spec.dtype, fetch));
+  Vector bias = stored;
+  if (weights.spec.weight_layout == WeightLayout::marlin) {
+    for (int n = 0; n < outputs; ++n) bias[n] = stored[marlin::channel_column(n)];
+  }
   for (Vector& result : results) std::ranges::transform(result, bias, result.begin(), std::plus{});
   return results;
 }

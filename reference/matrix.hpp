@@ -13,7 +13,7 @@ using Vector = std::vector<double>;
 template <class T>
 [[nodiscard]] std::vector<T> read(const T* from, std::int64_t count, const Fetch& fetch) {
   std::vector<T> values(count);
-  fetch(values.data(), from, values.size() * sizeof(T));
+  if (count > 0) fetch(values.data(), from, values.size() * sizeof(T));
   return values;
 }
 
@@ -27,7 +27,7 @@ template <class T>
 /// y = W x + b, where y has the gate's values and then up's.
 struct Linear {
   Weights weights;
-  const device::u16* bias = nullptr;  ///< Optional; interleaved if the spec says so
+  const device::u16* bias = nullptr;  ///< Optional; interleaved or permuted if the spec says so
 };
 
 /// Fetches each weight once, a bounded piece at a time, whatever the number of vectors.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -147,7 +148,76 @@ std::vector<Choice> route_by_place(const Spec& spec, const device::Args& args, i
   return {};
 }
 
+/// Drops the choices that are not this rank's experts, and renumbers the others.
+std::vector<Choice> local_choices(const Spec& spec, const device::Args& args, std::span<const Choice> choices,
+                                  const Fetch& fetch) {
+  std::vector<Choice> kept;
+  for (const auto [id, weight] : choices) {
+    if (!is_expert(spec, id)) continue;
+    const long long local = spec.expert_map ? read(args.expert_map + id, 1, fetch)[0] : id - spec.first_expert;
+    if (local >= 0 && local < codegen::local_experts(spec)) kept.push_back({local, weight});
+  }
+  return kept;
+}
+
+/// Each slot's local expert, or -1 for a slot that no block of a local expert lists.
+std::vector<int> listed_experts(const Spec& spec, const device::Args& args, const Fetch& fetch) {
+  const device::SlotBlocks& blocks = args.blocks;
+  const int used =
+      blocks.used == nullptr ? blocks.entries : std::clamp(read(blocks.used, 1, fetch)[0], 0, blocks.entries);
+  std::vector<int> experts(output_height(spec, args.tokens), -1);
+  const std::vector<int> owners = read(blocks.experts, codegen::ceil_div(used, blocks.block_rows), fetch);
+  for (int entry = 0; const int slot : read(blocks.slots, used, fetch)) {
+    const int owner = owners[entry++ / blocks.block_rows];
+    if (slot >= 0 && slot < std::ssize(experts) && owner >= 0 && owner < codegen::local_experts(spec))
+      experts[slot] = owner;
+  }
+  return experts;
+}
+
+/// The input row that the scatter stores at each output row, or -1.
+std::vector<int> scattered_rows(const Spec& spec, const device::Args& args, const Fetch& fetch) {
+  std::int64_t counted = 0;
+  for (const int count : read(args.counts, codegen::local_experts(spec), fetch)) counted += std::max(count, 0);
+  std::vector<int> rows(args.output_height, -1);
+  for (int row = 0; const int place : read(args.output_rows, std::min<std::int64_t>(counted, args.tokens), fetch)) {
+    if (place >= 0 && place < args.output_height) rows[place] = row;
+    ++row;
+  }
+  return rows;
+}
+
+std::vector<RowSource> sources_of_slots(const Spec& spec, const device::Args& args, std::span<const int> slots,
+                                        const Fetch& fetch) {
+  const std::vector<int> listed = args.blocks.slots != nullptr ? listed_experts(spec, args, fetch) : std::vector<int>();
+  std::vector<RowSource> sources;
+  for (const int slot : slots) {
+    const auto [token, choice] = std::div(slot, spec.top_k);
+    RowSource& source = sources.emplace_back(RowSource{token});
+    if (listed.empty()) {
+      source.choices = local_choices(spec, args, std::array{route(spec, args, token, fetch)[choice]}, fetch);
+    } else if (listed[slot] >= 0) {
+      source.choices = {{listed[slot], read_floats(args.weights, token, spec.top_k, 1, fetch)[choice]}};
+    }
+  }
+  return sources;
+}
+
 }  // namespace
+
+std::vector<RowSource> sources_of(const Spec& spec, const device::Args& args, std::span<const int> rows,
+                                  const Fetch& fetch) {
+  if (spec.gemm_only && spec.layout == Layout::tokens) return sources_of_slots(spec, args, rows, fetch);
+  const std::vector<int> scattered =
+      args.output_rows != nullptr ? scattered_rows(spec, args, fetch) : std::vector<int>();
+  std::vector<RowSource> sources;
+  for (const int row : rows) {
+    const int input_row = scattered.empty() ? row : scattered[row];
+    const std::vector<Choice> choices = input_row < 0 ? std::vector<Choice>() : route(spec, args, input_row, fetch);
+    sources.push_back({choices.empty() ? -1 : input_row, local_choices(spec, args, choices, fetch)});
+  }
+  return sources;
+}
 
 std::vector<Choice> route(const Spec& spec, const device::Args& args, int token, const Fetch& fetch) {
   if (spec.layout != Layout::tokens) return route_by_place(spec, args, token, fetch);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "reference/foreign_layouts.hpp"
+#include "reference/matrix.hpp"
 #include "reference/number.hpp"
 
 namespace moejit::reference {
@@ -31,7 +33,9 @@ double number_at(const std::uint8_t* bytes, DType dtype) {
 
 double group_scale(const Spec& spec, const std::uint8_t* bytes) {
   if (spec.weights == WeightFormat::mxfp4) return from_e8m0(*bytes);
-  return spec.weights == WeightFormat::nvfp4 ? from_e4m3(*bytes) : number_at(bytes, spec.scale_dtype);
+  if (spec.weights != WeightFormat::nvfp4) return number_at(bytes, spec.scale_dtype);
+  // Marlin's byte is the top of an fp16 without its sign.
+  return spec.weight_layout == WeightLayout::marlin ? to_double(*bytes << 7, DType::fp16) : from_e4m3(*bytes);
 }
 
 }  // namespace
@@ -43,6 +47,10 @@ RowDecoder::RowDecoder(const Weights& weights, const Fetch& fetch)
   if (!scales_.empty()) fetch(scales_.data(), weights.scales, scales_.size() * sizeof(float));
   if (weights.spec.weights == WeightFormat::native) return;
   for (int code = 0; code < 256; ++code) code_values_[code] = code_value(weights.spec.weights, code);
+  if (weights.spec.weight_layout != WeightLayout::own) {
+    load_foreign(fetch);
+    return;
+  }
   if (!codegen::is_packed(weights.spec)) return;
   for (int i = 0; i < Packing::rows * Packing::depth; ++i) {
     for (int bit = 0; bit < packing_.code_bits(); ++bit) {
@@ -70,6 +78,7 @@ std::int64_t RowDecoder::offset_of(int row) const {
 }
 
 void RowDecoder::load(int first, int count, const Fetch& fetch) {
+  if (weights_.spec.weight_layout != WeightLayout::own) return;
   first_loaded_ = first;
   loaded_.resize(codegen::weight_bytes(weights_.spec, {1, count, weights_.shape.depth}));
   fetch(loaded_.data(), static_cast<const std::uint8_t*>(weights_.data) + offset_of(first), loaded_.size());
@@ -112,9 +121,48 @@ void RowDecoder::decode_packed(int row, std::vector<double>& values) const {
   }
 }
 
+void RowDecoder::load_foreign(const Fetch& fetch) {
+  const device::GroupTerms& terms = weights_.terms;
+  const std::int64_t columns = weights_.shape.columns;
+  const auto read_fields = [&](const void* data, std::int64_t count) {
+    return read(static_cast<const std::uint8_t*>(data), count * packing_.code_bits() / 8, fetch);
+  };
+  loaded_ = read_fields(weights_.data, columns * weights_.shape.depth);
+  group_scales_ =
+      read(reinterpret_cast<const std::uint8_t*>(terms.scales), columns * terms.groups * packing_.scale_bytes(), fetch);
+  if (weights_.spec.zero_points) group_zeros_ = read_fields(terms.zeros, columns * terms.groups);
+  if (weights_.spec.indexed_groups) group_index_ = read(terms.index, weights_.shape.depth, fetch);
+}
+
+void RowDecoder::decode_foreign(int row, std::vector<double>& values) const {
+  const Spec& spec = weights_.spec;
+  const int bits = packing_.code_bits();
+  const ForeignLayout layout{spec.weight_layout,     bits,
+                             weights_.shape.columns, weights_.shape.depth,
+                             weights_.terms.groups,  packing_.scale_bytes()};
+  const auto field = [bits](const std::vector<std::uint8_t>& bytes, std::int64_t index) {
+    return bits == 8 ? bytes[index] : bytes[index / 2] >> index % 2 * 4 & 15;
+  };
+  const double matrix_scale = std::ldexp(outer_scale(row, 0), -marlin::folded_exponent(spec));
+  const int usual_zero = packing_.is_integer() ? 1 << (bits - 1) : 0;
+  std::vector<std::pair<double, int>> scales_and_zeros(layout.groups);
+  for (int group = 0; group < layout.groups; ++group) {
+    scales_and_zeros[group] = {
+        matrix_scale * group_scale(spec, &group_scales_[layout.scale(row, group) * layout.scale_bytes]),
+        spec.zero_points ? field(group_zeros_, layout.zero(row, group)) : usual_zero};
+  }
+  for (int k = 0; k < layout.depth; ++k) {
+    const int group = spec.indexed_groups ? group_index_[k] : k / (layout.depth / layout.groups);
+    const auto [scale, zero] = scales_and_zeros[group >= 0 && group < layout.groups ? group : 0];
+    const int code = field(loaded_, layout.code(row, k));
+    values[k] = (packing_.is_integer() ? code - zero : code_values_[code]) * scale;
+  }
+}
+
 void RowDecoder::decode(int row, std::vector<double>& values) const {
   const int depth = weights_.shape.depth;
   values.resize(depth);
+  if (weights_.spec.weight_layout != WeightLayout::own) return decode_foreign(row, values);
   const std::uint8_t* bytes = &loaded_[offset_of(row - first_loaded_)];
   if (weights_.spec.weights == WeightFormat::native) {
     for (std::size_t k = 0; k < values.size(); ++k) values[k] = number_at(bytes + 2 * k, weights_.spec.dtype);

@@ -16,6 +16,7 @@ struct Weights {
   codegen::Matrix shape{};
   const void* data = nullptr;
   const float* scales = nullptr;  ///< This matrix's `codegen::scale_count` values
+  device::GroupTerms terms{};     ///< This matrix's, in a weight_layout other than our own
 
   [[nodiscard]] bool is_interleaved() const { return spec.interleaved && shape.halves == 2; }
 };
@@ -42,6 +43,8 @@ class RowDecoder {
   [[nodiscard]] double outer_scale(int row, int k) const;
   template <int Bits>
   void decode_packed(int row, std::vector<double>& values) const;
+  void load_foreign(const Fetch& fetch);
+  void decode_foreign(int row, std::vector<double>& values) const;
 
   Weights weights_;
   device::Packing packing_;
@@ -50,6 +53,11 @@ class RowDecoder {
   std::vector<std::uint16_t> code_bits_;  // [row of a unit, k, bit]
   std::vector<std::uint8_t> loaded_;
   int first_loaded_ = 0;
+
+  // Another library's layout is loaded whole, since Marlin's rows do not lie together.
+  std::vector<std::uint8_t> group_scales_;
+  std::vector<std::uint8_t> group_zeros_;
+  std::vector<int> group_index_;
 };
 
 }  // namespace moejit::reference

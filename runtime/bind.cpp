@@ -16,19 +16,13 @@ namespace {
 using Sizes = std::span<const std::int64_t>;
 using DTypes = std::span<const DType>;
 
-constexpr std::array floats = {DType::fp32, DType::bf16, DType::fp16};
-constexpr std::array integers = {DType::int32, DType::int64};
-constexpr std::array only_fp32 = {DType::fp32};
-constexpr std::array only_int32 = {DType::int32};
+constexpr int max_block_rows = 1 << 16;
+constexpr int max_entries = 1 << 30;
+constexpr std::string_view whole_layer = "a whole layer, not gemm_only";
 
-bool is_given(const moejit_tensor& tensor) { return tensor.rank != 0 || tensor.data != nullptr; }
-
-/// Whether the tensor is needed. One that would be ignored is refused, since its caller expects other arithmetic.
-bool expect(bool needed, const moejit_tensor& tensor, std::string_view name, std::string_view only_with) {
-  if (!needed && is_given(tensor)) {
-    throw Failure(Fault::invalid_argument, "{} is given, but is used only with {}; leave it out", name, only_with);
-  }
-  return needed;
+void check_range(std::string_view what, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value >= least && value <= most) return;
+  throw Failure(Fault::invalid_argument, "{} is {}; it must be from {} to {}", what, value, least, most);
 }
 
 /// One value for each row may come with or without a last axis of size 1.
@@ -50,14 +44,6 @@ moejit_tensor squeezed(const moejit_tensor& tensor) {
   return result;
 }
 
-bool is_same_view(const moejit_tensor& a, const moejit_tensor& b) {
-  const Sizes shape = shape_of(a);
-  bool same = a.data == b.data && a.dtype == b.dtype && a.device == b.device && std::ranges::equal(shape, shape_of(b));
-  for (std::size_t axis = 0; axis < shape.size(); ++axis)
-    same &= shape[axis] == 1 || a.strides[axis] == b.strides[axis];
-  return same;
-}
-
 class Binder {
  public:
   Binder(const Spec& spec, int device, const moejit_args& given) : spec_(spec), given_(given), check_(device) {}
@@ -69,8 +55,10 @@ class Binder {
     if (args_.tokens == 0) return {};
     bind_output();
     bind_experts();
+    bind_group_terms();
     bind_shared_expert();
     bind_activation_scales();
+    bind_blocks();
     bind_choice();
     bind_sharding();
     check_.admit_workspace(given_.workspace, given_.workspace_bytes, codegen::workspace_bytes(spec_, args_.tokens),
@@ -109,14 +97,20 @@ class Binder {
                    {.name = name, .dtypes = dtypes, .written = written});
   }
 
-  device::Rows rows(std::string_view name, const moejit_tensor& tensor, bool written) {
-    const device::Table admitted = per_row(
-        tensor, spec_.hidden, {.name = name, .dtypes = {&spec_.dtype, 1}, .vectorized = true, .written = written});
-    return {.data = static_cast<device::u16*>(admitted.data), .stride = admitted.stride};
+  static device::Rows as_rows(const device::Table& table) {
+    return {.data = static_cast<device::u16*>(table.data), .stride = table.stride};
+  }
+
+  device::Rows rows(std::string_view name, const moejit_tensor& tensor) {
+    return as_rows(per_row(tensor, spec_.hidden, {.name = name, .dtypes = {&spec_.dtype, 1}, .vectorized = true}));
   }
 
   device::Table lookup(std::string_view name, const moejit_tensor& tensor, const Shape& shape, DTypes dtypes) {
     return check_.admit(tensor, {.name = name, .shape = shape.sizes(), .dtypes = dtypes});
+  }
+
+  const int* indices(std::string_view name, const moejit_tensor& tensor, std::int64_t count) {
+    return static_cast<const int*>(lookup(name, tensor, {count}, only_int32).data);
   }
 
   /// Engines differ in the axes of size 1 that they keep, and those do not change where a value lies.
@@ -137,7 +131,7 @@ class Binder {
 
   void bind_input() {
     if (!spec_.quantized_input) {
-      args_.input = rows("input", given_.input, false);
+      args_.input = rows("input", given_.input);
       return;
     }
     const device::Table bytes =
@@ -146,11 +140,25 @@ class Binder {
   }
 
   void bind_output() {
-    args_.output = rows("output", given_.output, true);
-    const bool sums = spec_.layout == Layout::tokens;
-    if (!expect(sums && is_given(given_.residual), given_.residual, "residual", "the tokens layout")) return;
-    args_.residual =
-        is_same_view(given_.residual, given_.output) ? args_.output : rows("residual", given_.residual, false);
+    Wanted wanted{.name = "output", .dtypes = {&spec_.dtype, 1}, .vectorized = true, .written = true};
+    const auto admit_as = [&](const Shape& shape) {
+      wanted.shape = shape.sizes();
+      args_.output = as_rows(check_.admit(given_.output, wanted));
+    };
+    if (expect(spec_.gemm_only && spec_.layout == Layout::sorted && is_given(given_.output_rows), given_.output_rows,
+               "output_rows", "gemm_only in the sorted layout")) {
+      args_.output_rows = indices("output_rows", given_.output_rows, args_.tokens);
+      args_.output_height = static_cast<int>(std::clamp<std::int64_t>(given_.output.shape[0], 0, max_entries));
+      admit_as({args_.output_height, spec_.intermediate});
+    } else if (spec_.gemm_only && spec_.layout == Layout::tokens) {
+      admit_as(given_.output.rank == 3 ? Shape{args_.tokens, spec_.top_k, spec_.intermediate}
+                                       : Shape{std::int64_t{args_.tokens} * spec_.top_k, spec_.intermediate});
+    } else {
+      args_.output = as_rows(per_row(given_.output, spec_.gemm_only ? spec_.intermediate : spec_.hidden, wanted));
+    }
+    if (expect(routed_ && is_given(given_.residual), given_.residual, "residual", with_router_)) {
+      args_.residual = is_same_view(given_.residual, given_.output) ? args_.output : rows("residual", given_.residual);
+    }
   }
 
   struct Named {
@@ -158,10 +166,11 @@ class Binder {
     const moejit_tensor& tensor;
   };
 
+  /// A matrix without elements is not part of this spec.
   std::pair<const void*, const float*> gemm(const codegen::Matrix& matrix, bool shared, Named weights, Named scales) {
-    const bool exists = !shared || spec_.shared_intermediate > 0;
-    if (!expect(exists, weights.tensor, weights.name, "the spec's shared_intermediate")) {
-      expect(false, scales.tensor, scales.name, "the spec's shared_intermediate");
+    const std::string_view only_with = spec_.gemm_only ? whole_layer : "the spec's shared_intermediate";
+    if (!expect(matrix.columns > 0 && matrix.depth > 0, weights.tensor, weights.name, only_with)) {
+      expect(false, scales.tensor, scales.name, only_with);
       return {};
     }
     const MatrixShapes shapes = matrix_shapes(spec_, matrix, shared);
@@ -179,8 +188,8 @@ class Binder {
     std::tie(args_.gate_up, args_.scales.gate_up) =
         gemm(codegen::gate_up_matrix(spec_, width), false, {"gate_up", given_.gate_up},
              {"gate_up_scales", given_.gate_up_scales});
-    std::tie(args_.down, args_.scales.down) =
-        gemm(codegen::down_matrix(spec_, width), false, {"down", given_.down}, {"down_scales", given_.down_scales});
+    std::tie(args_.down, args_.scales.down) = gemm(codegen::down_matrix(spec_, spec_.gemm_only ? 0 : width), false,
+                                                   {"down", given_.down}, {"down_scales", given_.down_scales});
     if (expect(spec_.gate_up_bias, given_.gate_up_bias, "gate_up_bias", "the spec's gate_up_bias")) {
       args_.gate_up_bias =
           dense<device::u16>("gate_up_bias", given_.gate_up_bias, {experts_, parts_ * width}, spec_.dtype);
@@ -191,6 +200,27 @@ class Binder {
     if (expect(spec_.act_order, given_.input_order, "input_order", "the spec's act_order")) {
       args_.input_order = dense<int>("input_order", given_.input_order, {experts_, spec_.hidden}, DType::int32);
     }
+  }
+
+  void bind_group_terms() {
+    const bool foreign = spec_.weight_layout != WeightLayout::own;
+    expect(foreign, given_.group_scales, "group_scales", "the marlin and wna16 weight layouts");
+    expect(foreign && spec_.zero_points, given_.group_zeros, "group_zeros",
+           "the spec's zero_points, in the marlin and wna16 weight layouts");
+    expect(spec_.indexed_groups, given_.group_index, "group_index", "the spec's indexed_groups");
+    if (!foreign) return;
+    device::GroupTerms& terms = args_.group_terms;
+    terms.groups = group_count(spec_);
+    if (spec_.indexed_groups) {
+      terms.index = dense<int>("group_index", given_.group_index, {experts_, spec_.hidden}, DType::int32);
+      if (given_.group_scales.rank == 3) {
+        check_range("the number of groups in group_scales", given_.group_scales.shape[1], 1, codegen::max_width);
+        terms.groups = static_cast<int>(given_.group_scales.shape[1]);
+      }
+    }
+    const GroupShapes shapes = group_shapes(spec_, terms.groups);
+    terms.scales = dense<device::u16>("group_scales", given_.group_scales, shapes.scales, group_scale_dtype(spec_));
+    if (spec_.zero_points) terms.zeros = dense<void>("group_zeros", given_.group_zeros, shapes.zeros, weight_dtype_);
   }
 
   void bind_shared_expert() {
@@ -212,7 +242,9 @@ class Binder {
       return dense<float>(name, tensor, {1}, DType::fp32, false);
     };
     args_.input_scale = static_scale("input_scale", given_.input_scale);
-    args_.activation_scale = static_scale("activation_scale", given_.activation_scale);
+    if (expect(!spec_.gemm_only, given_.activation_scale, "activation_scale", whole_layer)) {
+      args_.activation_scale = static_scale("activation_scale", given_.activation_scale);
+    }
     if (expect(spec_.quantized_input && !spec_.static_scales, given_.input_scales, "input_scales",
                "the spec's quantized_input, without static_scales")) {
       args_.input_scales = table("input_scales", given_.input_scales, input_scale_columns(spec_), only_fp32);
@@ -222,18 +254,35 @@ class Binder {
     }
   }
 
+  void bind_blocks() {
+    const bool listed = expect(spec_.gemm_only && spec_.layout == Layout::tokens && is_given(given_.sorted_slots),
+                               given_.sorted_slots, "sorted_slots", "gemm_only in the tokens layout");
+    if (!expect(listed, given_.block_experts, "block_experts", "sorted_slots")) {
+      expect(false, given_.used_entries, "used_entries", "sorted_slots");
+      return;
+    }
+    const std::int64_t entries = given_.sorted_slots.shape[0];
+    check_range("the length of sorted_slots", entries, 1, max_entries);
+    check_range("block_rows", given_.block_rows, 1, max_block_rows);
+    const std::int64_t blocks = std::clamp<std::int64_t>(
+        given_.block_experts.shape[0], codegen::ceil_div<std::int64_t>(entries, given_.block_rows), max_entries);
+    args_.blocks = {.slots = indices("sorted_slots", given_.sorted_slots, entries),
+                    .experts = indices("block_experts", given_.block_experts, blocks),
+                    .used = is_given(given_.used_entries) ? indices("used_entries", given_.used_entries, 1) : nullptr,
+                    .entries = static_cast<int>(entries),
+                    .block_rows = given_.block_rows};
+  }
+
   void bind_choice() {
-    const bool chooses = spec_.layout == Layout::tokens;
-    const bool supplied = chooses && !is_given(given_.logits) && (is_given(given_.ids) || is_given(given_.weights));
-    const bool routes = chooses && !supplied;
-    if (expect(routes, given_.logits, "logits", "the tokens layout")) {
+    const bool routes = routed_ && (is_given(given_.logits) || (!is_given(given_.ids) && !is_given(given_.weights)));
+    const bool supplied = spec_.layout == Layout::tokens && !routes && args_.blocks.slots == nullptr;
+    if (expect(routes, given_.logits, "logits", with_router_)) {
       args_.logits = table("logits", given_.logits, spec_.experts, floats);
     }
-    if (expect(supplied, given_.ids, "ids", "the tokens layout, in place of logits")) {
+    if (expect(supplied, given_.ids, "ids", "the tokens layout, in place of logits or sorted_slots")) {
       args_.ids = table("ids", given_.ids, spec_.top_k, integers);
     }
-    if (expect(supplied || (!chooses && is_given(given_.weights)), given_.weights, "weights",
-               "ids, in place of logits")) {
+    if (expect(routed_ ? supplied : is_given(given_.weights), given_.weights, "weights", "ids, in place of logits")) {
       args_.weights = table("weights", given_.weights, spec_.top_k, floats);
     }
     bind_router(routes);
@@ -266,11 +315,13 @@ class Binder {
   }
 
   void bind_sharding() {
-    if (expect(spec_.expert_map, given_.expert_map, "expert_map", "the spec's expert_map")) {
-      args_.expert_map = static_cast<int*>(lookup("expert_map", given_.expert_map, {spec_.experts}, only_int32).data);
+    const bool listed = args_.blocks.slots != nullptr;
+    if (expect(spec_.expert_map && !listed, given_.expert_map, "expert_map",
+               listed ? "ids, since block_experts are local already" : "the spec's expert_map")) {
+      args_.expert_map = indices("expert_map", given_.expert_map, spec_.experts);
     }
     if (expect(spec_.layout != Layout::tokens, given_.counts, "counts", "the sorted and batched layouts")) {
-      args_.counts = static_cast<int*>(lookup("counts", given_.counts, {experts_}, only_int32).data);
+      args_.counts = indices("counts", given_.counts, experts_);
     }
   }
 
@@ -279,6 +330,8 @@ class Binder {
   const std::int64_t experts_ = codegen::local_experts(spec_);
   const std::int64_t parts_ = codegen::is_gated(spec_) ? 2 : 1;
   const DType weight_dtype_ = weight_dtype(spec_);
+  const bool routed_ = spec_.layout == Layout::tokens && !spec_.gemm_only;  // It may route, and it sums
+  const std::string_view with_router_ = spec_.gemm_only ? whole_layer : "the tokens layout";
   int row_axes_ = 1;
   TensorCheck check_;
   device::Args args_{};
@@ -293,12 +346,27 @@ MatrixShapes matrix_shapes(const Spec& spec, const codegen::Matrix& matrix, bool
   const std::int64_t depth = matrix.depth;
   const std::int64_t scales = codegen::scale_count(spec, matrix);
   MatrixShapes shapes{spec.transposed && !shared ? each(depth, rows) : each(rows, depth), each(scales)};
-  if (codegen::is_packed(spec)) shapes.weights = each(codegen::weight_bytes(spec, matrix));
+  if (codegen::is_packed(spec)) {
+    const int bits = codegen::packing_of(spec).code_bits();
+    switch (spec.weight_layout) {
+      case WeightLayout::own: shapes.weights = each(codegen::weight_bytes(spec, matrix)); break;
+      case WeightLayout::marlin: shapes.weights = each(depth / 16, rows * bits / 2); break;
+      case WeightLayout::wna16: shapes.weights = each(rows, depth * bits / 8); break;
+    }
+  }
   if (spec.weights == WeightFormat::fp8_block) {
     shapes.scales = each(std::int64_t{matrix.halves} * codegen::ceil_div(matrix.columns, device::scale_block),
                          codegen::ceil_div<std::int64_t>(depth, device::scale_block));
   }
   return shapes;
+}
+
+GroupShapes group_shapes(const Spec& spec, std::int64_t groups) {
+  const std::int64_t experts = codegen::local_experts(spec);
+  const std::int64_t columns = spec.intermediate;
+  const std::int64_t bits = columns * codegen::packing_of(spec).code_bits();
+  if (spec.weight_layout == WeightLayout::marlin) return {{experts, groups, columns}, {experts, groups, bits / 32}};
+  return {{experts, columns, groups}, {experts, bits / 8, groups}};
 }
 
 void check_token_count(std::int64_t tokens, int max_tokens) {

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <initializer_list>
 #include <span>
-
-#include <cstdint>
 
 #include "codegen/spec.hpp"
 #include "moejit/moejit.h"
@@ -33,8 +32,26 @@ struct MatrixShapes {
 };
 [[nodiscard]] MatrixShapes matrix_shapes(const Spec& spec, const codegen::Matrix& matrix, bool shared);
 
+/// The scales and zero points of a weight_layout other than our own. The zeros have the `weight_dtype`.
+struct GroupShapes {
+  Shape scales;
+  Shape zeros;
+};
+[[nodiscard]] GroupShapes group_shapes(const Spec& spec, std::int64_t groups);
+
+/// Along K, unless the groups are indexed.
+[[nodiscard]] constexpr int group_count(const Spec& spec) {
+  const int depth = codegen::packing_of(spec).group_depth();
+  return depth == 0 ? 1 : codegen::ceil_div(spec.hidden, depth);
+}
+
+[[nodiscard]] constexpr DType group_scale_dtype(const Spec& spec) {
+  return codegen::packing_of(spec).scale_bytes() == 1 ? DType::uint8 : spec.scale_dtype;
+}
+
 /// Also that of a quantised input.
 [[nodiscard]] constexpr DType weight_dtype(const Spec& spec) {
+  if (spec.weight_layout == WeightLayout::marlin) return DType::int32;
   if (codegen::is_packed(spec)) return DType::uint8;
   if (spec.weights == WeightFormat::native) return spec.dtype;
   return spec.weights == WeightFormat::int8_w8a8 ? DType::int8 : DType::e4m3;

@@ -60,7 +60,7 @@ RowLayout check_strides(const moejit_tensor& tensor, const Wanted& wanted) {
     layout.rows *= tensor.shape[axis];
   }
   const std::int64_t unit = vector_bytes / size_of(static_cast<DType>(tensor.dtype));
-  if (wanted.vectorized && layout.stride % unit != 0) {
+  if (wanted.vectorized && !wanted.contiguous && layout.stride % unit != 0) {
     throw refuse(fmt::format("its row stride must be a multiple of {}, so that rows are 16-byte aligned", unit));
   }
   return layout;
@@ -77,6 +77,18 @@ void check_address(std::string_view name, const void* data, std::uintptr_t align
 
 std::span<const std::int64_t> shape_of(const moejit_tensor& tensor) {
   return std::span(tensor.shape).first(tensor.rank > 0 && tensor.rank <= MOEJIT_MAX_RANK ? tensor.rank : 0);
+}
+
+bool is_same_view(const moejit_tensor& a, const moejit_tensor& b) {
+  const std::span shape = shape_of(a);
+  bool same = a.data == b.data && a.dtype == b.dtype && a.device == b.device && std::ranges::equal(shape, shape_of(b));
+  for (std::size_t axis = 0; axis < shape.size(); ++axis)
+    same &= shape[axis] == 1 || a.strides[axis] == b.strides[axis];
+  return same;
+}
+
+void refuse_unused(std::string_view name, std::string_view only_with) {
+  throw Failure(Fault::invalid_argument, "{} is given, but is used only with {}; leave it out", name, only_with);
 }
 
 device::Table TensorCheck::admit(const moejit_tensor& tensor, const Wanted& wanted) {

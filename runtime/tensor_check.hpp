@@ -16,6 +16,11 @@ namespace moejit::runtime {
 /// Keeps every byte offset inside 63 bits.
 inline constexpr std::int64_t max_row_stride = 1 << 28;
 
+inline constexpr std::array floats = {DType::fp32, DType::bf16, DType::fp16};
+inline constexpr std::array integers = {DType::int32, DType::int64};
+inline constexpr std::array only_fp32 = {DType::fp32};
+inline constexpr std::array only_int32 = {DType::int32};
+
 [[nodiscard]] constexpr std::int64_t size_of(DType dtype) {
   if (dtype >= DType::e4m3) return 1;
   return dtype == DType::int64 ? 8 : dtype == DType::bf16 || dtype == DType::fp16 ? 2 : 4;
@@ -27,7 +32,7 @@ struct Wanted {
   std::span<const std::int64_t> shape{};
   std::span<const DType> dtypes;
   bool contiguous = false;  ///< Otherwise its rows may be any one distance apart
-  bool vectorized = false;  ///< Every row starts at a multiple of 16 bytes
+  bool vectorized = false;  ///< It starts at a multiple of 16 bytes, as does every row unless it is contiguous
   bool written = false;
 };
 
@@ -58,5 +63,17 @@ class TensorCheck {
 
 /// Empty for a rank that a tensor cannot have.
 [[nodiscard]] std::span<const std::int64_t> shape_of(const moejit_tensor& tensor);
+
+[[nodiscard]] bool is_same_view(const moejit_tensor& a, const moejit_tensor& b);
+
+[[nodiscard]] inline bool is_given(const moejit_tensor& tensor) { return tensor.rank != 0 || tensor.data != nullptr; }
+
+[[noreturn]] void refuse_unused(std::string_view name, std::string_view only_with);
+
+/// Whether the tensor is needed. One that would be ignored is refused, since its caller expects other arithmetic.
+inline bool expect(bool needed, const moejit_tensor& tensor, std::string_view name, std::string_view only_with) {
+  if (!needed && is_given(tensor)) refuse_unused(name, only_with);
+  return needed;
+}
 
 }  // namespace moejit::runtime

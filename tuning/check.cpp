@@ -8,6 +8,7 @@
 #include "codegen/launch.hpp"
 #include "codegen/source.hpp"
 #include "codegen/spec.hpp"
+#include "reference/matrix.hpp"
 #include "tuning/sample.hpp"
 
 namespace moejit::tuning {
@@ -15,6 +16,7 @@ namespace {
 
 constexpr double fewest_rows = 4;
 constexpr double most_rows = 4096;
+constexpr int trusted_rows = 32;
 
 /// Among the rows that the layer writes.
 std::vector<int> sample_live_rows(const std::vector<bool>& live, int count) {
@@ -39,8 +41,9 @@ std::pair<int, int> Checker::key(int tokens, int row) const {
 
 Checker::Checker(Problem& problem, std::span<const int> token_counts, double multiplications) : problem_(problem) {
   const Spec& spec = problem.spec();
-  const auto row_cost =
-      static_cast<double>(codegen::expert_elements(spec, spec.top_k * spec.intermediate + spec.shared_intermediate));
+  const auto row_cost = static_cast<double>(
+      spec.gemm_only ? std::int64_t{codegen::is_gated(spec) ? 2 : 1} * spec.hidden * spec.intermediate
+                     : codegen::expert_elements(spec, spec.top_k * spec.intermediate + spec.shared_intermediate));
   const auto count = static_cast<int>(std::clamp(multiplications / row_cost, fewest_rows, most_rows));
 
   // The reference fetches every weight that it needs once a pass, so the tokens layout gets a single pass.
@@ -56,7 +59,26 @@ Checker::Checker(Problem& problem, std::span<const int> token_counts, double mul
     auto outputs = reference::output_rows(spec, problem.calls(tokens).front(), rows, problem.probe().fetch());
     for (std::size_t i = 0; i < rows.size(); ++i) expected_[key(tokens, rows[i])] = std::move(outputs[i]);
   }
-  not_finite_ = runtime::DeviceBuffer((most_tokens + 1) * sizeof(int));
+  not_finite_ = runtime::DeviceBuffer((reference::output_height(spec, most_tokens) + 1) * sizeof(int));
+}
+
+Checker::Checker(Problem& problem, int tokens, const Launch& trusted)
+    : problem_(problem), not_finite_((reference::output_height(problem.spec(), tokens) + 1) * sizeof(int)) {
+  const std::vector<int>& sample = samples_[tokens] = sample_live_rows(problem.live_rows(tokens), trusted_rows);
+  problem.avoid_near_ties(sample);
+  const device::Args args = problem.calls(tokens).front();
+  trusted(args, problem.workspace().data(), problem.probe().stream().get());
+  for (const int row : sample) {
+    std::vector<double>& values = expected_[key(tokens, row)];
+    for (const device::u16 bits : read_output_row(args, row)) {
+      values.push_back(reference::to_double(bits, problem.spec().dtype));
+    }
+  }
+}
+
+std::vector<device::u16> Checker::read_output_row(const device::Args& args, int row) const {
+  return reference::read(args.output.data + row * args.output.stride, reference::output_width(problem_.spec()),
+                         problem_.probe().fetch());
 }
 
 CheckResult Checker::check(int tokens, const Launch& launch, const reference::Tolerance& tolerance) const {
@@ -67,13 +89,12 @@ CheckResult Checker::check(int tokens, const Launch& launch, const reference::To
   std::vector<bool> live = problem_.live_rows(tokens);
   live.push_back(false);
   const auto rows = static_cast<int>(live.size());
-  std::vector<device::u16> actual(spec.hidden);
-  const std::size_t row_bytes = actual.size() * sizeof(device::u16);
+  const int width = reference::output_width(spec);
 
-  stream.fill(args.output.data, poison, rows * row_bytes);
+  stream.fill(args.output.data, poison, sizeof(device::u16) * rows * width);
   stream.fill(problem_.workspace().data(), poison, codegen::workspace_bytes(spec, tokens));
   launch(args, problem_.workspace().data(), stream.get());
-  problem_.probe().count_not_finite(args.output.data, rows, spec.hidden, spec.dtype, not_finite_.data<int>());
+  problem_.probe().count_not_finite(args.output.data, rows, width, spec.dtype, not_finite_.data<int>());
   std::vector<int> not_finite(rows);
   stream.copy(not_finite.data(), not_finite_.data(), not_finite.size() * sizeof(int));
 
@@ -81,9 +102,8 @@ CheckResult Checker::check(int tokens, const Launch& launch, const reference::To
   double missed_squares = 0;
   double squares = 0;
   for (const int row : sample) {
-    stream.copy(actual.data(), args.output.data + row * args.output.stride, row_bytes);
     const std::vector<double>& expected = expected_.at(key(tokens, row));
-    const double error = reference::relative_error(actual, spec.dtype, expected);
+    const double error = reference::relative_error(read_output_row(args, row), spec.dtype, expected);
     if (error > std::max(result.error, tolerance.row)) {
       result.fault = fmt::format("row {} has relative error {:.3g}; the limit is {}", row, error, tolerance.row);
     }
@@ -97,10 +117,10 @@ CheckResult Checker::check(int tokens, const Launch& launch, const reference::To
                                tolerance.output);
   }
   for (int row = 0; row < rows; ++row) {
-    if (not_finite[row] == (live[row] ? 0 : spec.hidden)) continue;
-    result.fault =
-        live[row] ? fmt::format("row {} has {} of {} values unwritten or not finite", row, not_finite[row], spec.hidden)
-                  : fmt::format("row {} was written, but is not the layer's", row);
+    if (not_finite[row] == (live[row] ? 0 : width)) continue;
+    result.fault = live[row]
+                       ? fmt::format("row {} has {} of {} values unwritten or not finite", row, not_finite[row], width)
+                       : fmt::format("row {} was written, but is not the layer's", row);
     break;
   }
   return result;

@@ -34,6 +34,8 @@ struct CheckResult {
 class Checker {
  public:
   Checker(Problem& problem, std::span<const int> token_counts, double multiplications = thorough_check);
+  /// Expects what `trusted` writes, for a layer whose reference would take too long.
+  Checker(Problem& problem, int tokens, const Launch& trusted);
 
   /// Poisons the output and the workspace, launches, and waits. Every row must be written, and no other; a sample of
   /// them, or all in a small case, must match the reference. `tokens` is one of the counts above.
@@ -43,6 +45,8 @@ class Checker {
  private:
   /// In the tokens layout all token counts share their rows.
   [[nodiscard]] std::pair<int, int> key(int tokens, int row) const;
+
+  [[nodiscard]] std::vector<device::u16> read_output_row(const device::Args& args, int row) const;
 
   Problem& problem_;
   runtime::DeviceBuffer not_finite_;

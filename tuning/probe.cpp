@@ -29,6 +29,7 @@ Probe::Probe(const runtime::Device& device, const runtime::Cubin& cubin)
       fill_bytes_(device, cubin, "fill_bytes", fill_threads),
       fill_scales_(device, cubin, "fill_scales", fill_threads),
       fill_packed_(device, cubin, "fill_packed", fill_threads),
+      fill_codes_(device, cubin, "fill_codes", fill_threads),
       count_(device, cubin, "count_not_finite", 32),
       sink_(sizeof(int)) {
   for (int shape = 0; shape < read_shapes; ++shape) {
@@ -66,6 +67,13 @@ void Probe::fill_packed(std::span<device::u8> data, const Spec& spec, const code
   fill_packed_(fill_blocks(units * 32), stream_.get(), data.data(), static_cast<device::i64>(units), packing,
                static_cast<device::Type>(spec.scale_dtype), shape.halves, shape.columns, shape.depth, device::u64{seed},
                static_cast<float>(mean_scale));
+}
+
+void Probe::fill_codes(std::span<device::u8> data, WeightFormat format, std::uint64_t seed, unsigned base,
+                       unsigned mask) const {
+  const std::size_t words = codegen::ceil_div(data.size(), sizeof(device::u32));
+  fill_codes_(fill_blocks(words), stream_.get(), data.data(), static_cast<device::i64>(words),
+              static_cast<device::WeightFormat>(format), device::u64{seed}, base, mask);
 }
 
 void Probe::count_not_finite(const device::u16* data, int rows, int width, DType dtype, int* counts) const {

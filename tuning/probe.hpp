@@ -31,6 +31,9 @@ class Probe {
   /// Fills whole packed matrices, which must be zeros, with codes, zero points and scales spread as above.
   void fill_packed(std::span<device::u8> data, const Spec& spec, const codegen::Matrix& shape, std::uint64_t seed,
                    double mean_scale) const;
+  /// Fills whole 32-bit words with unsigned codes. Each byte keeps only the bits of `mask`, and has `base` added.
+  void fill_codes(std::span<device::u8> data, WeightFormat format, std::uint64_t seed, unsigned base = 0,
+                  unsigned mask = 0xFF) const;
   /// Writes how many NaNs and infinities each of these contiguous rows has.
   void count_not_finite(const device::u16* data, int rows, int width, DType dtype, int* counts) const;
   /// Reads `bytes` of `memory` from `offset` on, going round to its start, in blocks of 64 bytes a thread.
@@ -50,6 +53,7 @@ class Probe {
   runtime::Kernel fill_bytes_;
   runtime::Kernel fill_scales_;
   runtime::Kernel fill_packed_;
+  runtime::Kernel fill_codes_;
   runtime::Kernel count_;
   std::vector<runtime::Kernel> readers_;
   runtime::DeviceBuffer sink_;

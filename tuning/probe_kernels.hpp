@@ -68,6 +68,15 @@ MOEJIT_DEVICE u32 random_codes(WeightFormat format, u32 bits) {
   return format == WeightFormat::int4 ? bits | is_zero : bits;
 }
 
+/// Each byte is `base` plus the bits of `mask` from some random codes.
+extern "C" __global__ void fill_codes(u32* words, i64 count, WeightFormat format, u64 seed, u32 base, u32 mask) {
+  const u64 sequence = random_bits(seed, 1);
+  for_each_index(count, [&](i64 i) {
+    words[i] =
+        base * 0x01010101 + (random_codes(format, static_cast<u32>(random_bits(sequence, i))) & mask * 0x01010101);
+  });
+}
+
 MOEJIT_DEVICE void store_group(u8* unit, Packing packing, Type scale_type, int row, int k, u64 bits, float mean) {
   const float scale = mean * scale_factor(bits);
   u8* place = unit + packing.scale_offset(row, k);

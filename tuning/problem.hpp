@@ -27,12 +27,19 @@ template <class Runnable>
   return tokens <= 1024 ? 8 : 4;
 }
 
+class Problem;
+
 struct ProblemOptions {
   int max_tokens = 1;
   bool timed = false;             ///< A graph's worth of calls and 1.5 GB of weights, instead of one call and one copy
   bool skewed = false;            ///< Each expert's logits have a mean of their own, itself standard normal
   bool supplied_routing = false;  ///< Ids and weights in place of logits; row weights in the other layouts
-  bool residual = false;          ///< Only the tokens layout has one
+  bool residual = false;          ///< Only a whole layer in the tokens layout has one
+  /// How often each of all the experts is chosen, on any scale, such as a recorded histogram. It overrides `skewed`.
+  std::vector<double> expert_shares{};
+  int block_rows = 0;  ///< gemm_only in the tokens layout: slots come in blocks of so many, in place of ids
+  int choices = 1;     ///< The other layouts: the rows come from tokens that each chose so many distinct experts
+  const Problem* weights_from = nullptr;  ///< Shares the weights of this Problem, which has the same Spec
 };
 
 /// In the tokens layout, a row of the first call is the same at every token count, and so is its right result.
@@ -44,13 +51,16 @@ class Problem {
 
   /// Each has its own input, routing and output. The batched layout rounds `tokens` down to a multiple of the experts.
   [[nodiscard]] std::vector<device::Args> calls(int tokens);
-  /// The rows of the first call that the layer writes: all of them in the tokens layout.
+  /// The output rows that the first call writes: all of them in the tokens layout.
   [[nodiscard]] std::vector<bool> live_rows(int tokens);
+  /// The bytes of input and output that the first call moves.
+  [[nodiscard]] double row_bytes(int tokens);
 
-  /// The mean number of local experts that a call uses.
-  [[nodiscard]] double distinct_experts(int tokens);
+  /// The mean number of local experts that a call uses, among the first so many calls.
+  [[nodiscard]] double distinct_experts(int tokens, std::size_t first_calls = SIZE_MAX);
   /// Draws new routing for the calls after the first until that mean is within 1% of `wanted`, by default its
-  /// expectation, or is the closest of 64 draws. Skewed routing is left as it is. Returns the mean.
+  /// expectation, or is the closest of 64 draws. Uneven routing is left as it is. Returns the mean.
+  /// Calls that were made before are out of date.
   double match_distinct_experts(int tokens, std::optional<double> wanted);
   /// Draws new logits for those of these rows of the first call whose routing depends on rounding.
   void avoid_near_ties(std::span<const int> rows);
@@ -64,7 +74,7 @@ class Problem {
  private:
   struct Counts {
     std::vector<int> values;  // [calls, local experts]
-    const int* on_device = nullptr;
+    int* on_device = nullptr;
   };
 
   template <class T>
@@ -78,7 +88,11 @@ class Problem {
   void make_router(std::size_t rows);
   void make_side_tensors();
   void draw_routing(std::size_t first_row, std::size_t rows, std::uint64_t seed);
-  const Counts& counts(int tokens);
+  void draw_counts(Counts& counts, int tokens, int first_call, std::uint64_t seed);
+  Counts& counts(int tokens);
+  [[nodiscard]] std::vector<device::Args> calls_without_blocks(int tokens);
+  void list_in_blocks(std::vector<device::Args>& calls);
+  [[nodiscard]] std::vector<int> local_ids(const device::Args& args) const;
   [[nodiscard]] int call_count(int tokens) const { return options_.timed ? calls_per_graph(tokens) : 1; }
 
   const Probe& probe_;
@@ -86,14 +100,15 @@ class Problem {
   ProblemOptions options_;
   std::vector<runtime::DeviceBuffer> buffers_;
   runtime::DeviceBuffer workspace_;
-  std::unique_ptr<RandomWeights> weights_;  // Made last, from the memory that is left
+  std::shared_ptr<const RandomWeights> weights_;  // Made last, from the memory that is left
   runtime::DeviceBuffer device_popularity_;
 
   device::Args first_call_{};
-  std::vector<float> popularity_;  // Each expert's mean logit
+  std::vector<double> shares_;  // Of the experts that routing chooses from; empty when they are even
   std::vector<float> selection_bias_;
   std::vector<int> local_index_;  // -1 for an expert held elsewhere
   std::map<int, Counts> counts_;
+  std::map<int, runtime::DeviceBuffer> blocks_;
 };
 
 }  // namespace moejit::tuning

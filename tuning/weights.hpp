@@ -14,18 +14,35 @@ class RandomWeights {
   /// Sets the weights and their scales to the copy whose turn it is.
   void point_at(int call, device::Args& args) const;
 
+  /// Along K, in another library's layout. Indexed groups are those of a matrix twice as deep, as in a shard.
+  [[nodiscard]] static int groups(const Spec& spec);
+
   [[nodiscard]] const runtime::DeviceBuffer& memory() const { return memory_; }
 
  private:
-  /// One GEMM's matrices, of the routed experts or of the shared one. The offsets are within a copy.
+  /// Bytes within a copy.
+  struct Piece {
+    std::size_t offset = 0;
+    std::size_t bytes = 0;
+
+    template <class T>
+    [[nodiscard]] std::span<T> in(device::u8* copy) const {
+      return {bytes == 0 ? nullptr : reinterpret_cast<T*>(copy + offset), bytes / sizeof(T)};
+    }
+  };
+
+  /// One GEMM's matrices, of the routed experts or of the shared one.
   struct Part {
     codegen::Matrix shape;
     std::int64_t experts;
-    std::size_t weights_offset = 0;
-    std::size_t scales_offset = 0;
+    Piece weights{};
+    Piece scales{};
+    Piece group_scales{};  // These two are for another library's layout
+    Piece group_zeros{};
   };
 
   void fill(const Probe& probe, const Part& part, device::u8* copy, std::uint64_t seed) const;
+  void fill_foreign(const Probe& probe, const Part& part, device::u8* copy, std::uint64_t seed) const;
 
   Spec spec_;
   std::array<Part, 4> parts_;

@@ -47,7 +47,8 @@ enum moejit_weight_format {
   MOEJIT_WEIGHTS_INT8_W8A8,
   MOEJIT_WEIGHTS_INT4,
   MOEJIT_WEIGHTS_MXFP4,
-  MOEJIT_WEIGHTS_NVFP4
+  MOEJIT_WEIGHTS_NVFP4,
+  MOEJIT_WEIGHTS_FP8_GROUP
 };
 
 enum moejit_router {
@@ -129,6 +130,7 @@ typedef struct moejit_options {
   const char* nvrtc;       /* MOEJIT_NVRTC: the path of libnvrtc */
   moejit_log_function log; /* MOEJIT_LOG */
   void* log_user;
+  uint64_t cache_limit; /* Bytes of kernels in the writable cache; 0 for MOEJIT_CACHE_LIMIT, UINT64_MAX for no limit */
 } moejit_options;
 
 enum { MOEJIT_MAX_RANK = 4 };
@@ -189,11 +191,13 @@ typedef struct moejit_args {
   moejit_tensor block_experts; /* [at least ceil(entries / block_rows)], int32: local ids; any other skips the block */
   moejit_tensor used_entries;  /* Optional, [1], int32: how many of the entries count */
   int32_t block_rows;
-  moejit_tensor output_rows; /* Sorted layout, optional, [rows], int32: where each row is stored */
+  moejit_tensor
+      output_rows; /* Sorted layout, optional, [rows], int32: where each row is stored, in an output of any height */
 
   /* A weight_layout other than our own, with b bits a weight and `groups` along K. The scales have scale_dtype.
    *   marlin  gate_up int32 [E, K / 16, N x b / 2], scales [E, groups, N], zeros int32 [E, groups, N x b / 32]
-   *   wna16   gate_up uint8 [E, N, K x b / 8], scales [E, N, groups], zeros uint8 [E, N x b / 8, groups] */
+   *   wna16   gate_up uint8 [E, N, K x b / 8], scales [E, N, groups], zeros uint8 [E, N x b / 8, groups]
+   * Marlin's mxfp4 and nvfp4 scales are uint8, and nvfp4's global scale is `gate_up_scales`, all as vLLM keeps them. */
   moejit_tensor group_scales, group_zeros;
   moejit_tensor group_index; /* indexed_groups: [E, K], int32 */
 } moejit_args;

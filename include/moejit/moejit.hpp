@@ -53,6 +53,7 @@ struct Options {
   std::optional<std::string> cache_path{};
   std::optional<std::string> nvrtc{};
   std::function<void(moejit_log_level, std::string_view)> log{};  ///< Must not throw
+  std::uint64_t cache_limit = 0;
 };
 
 namespace detail {
@@ -95,6 +96,7 @@ inline moejit_options c_options(const Options& options) {
   result.cache_dir = text(options.cache_dir);
   result.cache_path = text(options.cache_path);
   result.nvrtc = text(options.nvrtc);
+  result.cache_limit = options.cache_limit;
   if (options.log) {
     result.log_user = const_cast<Options*>(&options);
     result.log = [](void* user, moejit_log_level level, const char* message) noexcept {

@@ -7,6 +7,7 @@
 
 #include "codegen/spec.hpp"
 #include "reference/number.hpp"
+#include "tests/cases/foreign_weights.hpp"
 #include "tests/cases/weights.hpp"
 
 namespace moejit::cases {
@@ -60,9 +61,11 @@ void add_experts(Call& call, const Form& form, Generator& random) {
   const double gain = form.gain;
   if (spec.weights == WeightFormat::native) {
     call.gate_up = matrices(experts, halves * spec.intermediate, spec.hidden, gain, spec.transposed);
-    call.down = matrices(experts, spec.hidden, spec.intermediate, 1 / gain, spec.transposed);
-  } else {
+    if (!spec.gemm_only) call.down = matrices(experts, spec.hidden, spec.intermediate, 1 / gain, spec.transposed);
+  } else if (spec.weight_layout == WeightLayout::own) {
     randomize_quantized_weights(call, form);
+  } else {
+    return ForeignWeights(spec, form).store(call);
   }
   if (spec.gate_up_bias) call.gate_up_bias = random.normal(spec.dtype, experts, halves * spec.intermediate, 0.5);
   if (spec.down_bias) call.down_bias = random.normal(spec.dtype, experts, spec.hidden, 0.5);
@@ -87,6 +90,7 @@ void add_format_options(Call& call, const Form& form, Generator& random) {
   call.input_scale = call.activation_scale = Tensor(DType::fp32, 1, 1);
   call.input_scale.fill_rows({2.1875 * form.input_size() / largest_code(spec)});
   call.activation_scale.fill_rows({form.gain * (codegen::is_gated(spec) ? 2 : 1.5) / largest_code(spec)});
+  if (spec.gemm_only) call.activation_scale = {};
 }
 
 /// The scale of each `span` columns of each row: the static one, or what takes their peak to the largest code.
@@ -132,7 +136,7 @@ void add_routing(Call& call, int tokens, const Form& form, Generator& random) {
       return local < codegen::local_experts(spec) || id % 2 == 0 ? local : -1;
     });
   }
-  if (form.supplied_ids) {
+  if (form.supplied_ids || spec.gemm_only) {
     call.ids = random.distinct(form.integers, tokens, spec.top_k, spec.experts, padding);
     return;
   }
@@ -157,9 +161,9 @@ Call::Call(const Spec& spec, int tokens, const Form& form) : spec(spec) {
   Tensor values = random.normal(spec.dtype, tokens, spec.hidden, form.input_size(), 0, padding);
   if (device::is_fp8(codegen::packing_of(spec).format) && !form.rough) move_to_e4m3_grid(*this, values);
   set_input(values);
-  if (form.residual && spec.layout == Layout::tokens)
+  if (form.residual && spec.layout == Layout::tokens && !spec.gemm_only)
     residual = random.normal(spec.dtype, tokens, spec.hidden, 0.5, 0, 2 * padding);
-  output = Tensor(spec.dtype, tokens, spec.hidden, 3 * padding);
+  output = Tensor(spec.dtype, reference::output_height(spec, tokens), reference::output_width(spec), 3 * padding);
 }
 
 void Call::set_input(const Tensor& values) {
@@ -186,14 +190,16 @@ device::Args Call::args(const Place& place) {
     return static_cast<device::u16*>(at(name, tensor, is_output));
   };
   const auto floats = [&](const char* name, Tensor& tensor) { return static_cast<const float*>(at(name, tensor)); };
-  const device::Rows output_rows{numbers("output", output, true), output.stride};
+  const auto integers = [&](const char* name, Tensor& tensor) { return static_cast<const int*>(at(name, tensor)); };
+  const int groups = group_scales.columns / spec.intermediate;
+  const device::Rows written{numbers("output", output, true), output.stride};
   return {.tokens = input.rows,
           .logits = table("logits", logits),
           .ids = table("ids", ids),
           .weights = table("weights", weights),
           .input = {numbers("input", input), input.stride / (spec.quantized_input ? 2 : 1)},
-          .output = output_rows,
-          .residual = residual_is_output ? output_rows : device::Rows{numbers("residual", residual), residual.stride},
+          .output = written,
+          .residual = residual_is_output ? written : device::Rows{numbers("residual", residual), residual.stride},
           .gate_up = numbers("gate_up", gate_up),
           .down = numbers("down", down),
           .gate_up_bias = numbers("gate_up_bias", gate_up_bias),
@@ -206,18 +212,24 @@ device::Args Call::args(const Place& place) {
           .token_ids = table("token_ids", token_ids),
           .hash_table = table("hash_table", hash_table),
           .vocabulary = hash_table.rows,
-          .expert_map = static_cast<int*>(at("expert_map", expert_map)),
+          .expert_map = integers("expert_map", expert_map),
           .scales = {floats("gate_up's scales", scales[0]), floats("down's scales", scales[1])},
           .shared_scales = {floats("shared_gate_up's scales", scales[2]), floats("shared_down's scales", scales[3])},
           .input_scale = floats("input_scale", input_scale),
           .activation_scale = floats("activation_scale", activation_scale),
           .input_scales = table("input_scales", input_scales),
           .smoothing = floats("smoothing", smoothing),
-          .input_order = static_cast<int*>(at("input_order", input_order)),
-          .counts = static_cast<int*>(at("counts", counts)),
+          .input_order = integers("input_order", input_order),
+          .counts = integers("counts", counts),
           .batch_rows = spec.layout == Layout::batched ? input.rows / codegen::local_experts(spec) : 0,
           .chosen_ids = table("chosen_ids", chosen_ids, true),
-          .chosen_weights = table("chosen_weights", chosen_weights, true)};
+          .chosen_weights = table("chosen_weights", chosen_weights, true),
+          .blocks = {integers("sorted_slots", sorted_slots), integers("block_experts", block_experts),
+                     integers("used_entries", used_entries), sorted_slots.columns, block_rows},
+          .output_rows = integers("output_rows", output_rows),
+          .group_terms = {numbers("group_scales", group_scales), at("group_zeros", group_zeros),
+                          integers("group_index", group_index), groups},
+          .output_height = output.rows};
 }
 
 device::Args Call::host_args() {
@@ -225,7 +237,7 @@ device::Args Call::host_args() {
 }
 
 std::vector<std::vector<double>> Call::expected(reference::Activations activations) {
-  std::vector<int> rows(input.rows);
+  std::vector<int> rows(output.rows);
   std::iota(rows.begin(), rows.end(), 0);
   return reference::output_rows(spec, host_args(), rows, std::memcpy, activations);
 }

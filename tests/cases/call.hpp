@@ -13,9 +13,9 @@ struct Form {
   std::uint64_t seed = 0;
   DType floats = DType::fp32;     ///< Of logits, routing weights, selection bias and expert scales
   DType integers = DType::int32;  ///< Of ids and of the hash table
-  bool supplied_ids = false;      ///< In place of logits. In the sorted and batched layouts, row weights
+  bool supplied_ids = false;      ///< In place of logits. Where there are no logits, the optional weights
   bool padded = false;            ///< Strides are longer than rows
-  bool residual = false;          ///< Only the tokens layout takes one
+  bool residual = false;          ///< Only a whole layer in the tokens layout takes one
   double gain = 1.5;              ///< The deviation of gate and up before the activation
 
   // The rest is for quantised weights.
@@ -56,6 +56,8 @@ struct Call {
   std::array<Tensor, 4> scales;  ///< Of gate_up, down, shared_gate_up and shared_down
   Tensor input_scale, activation_scale, input_scales, smoothing, input_order;
   Tensor selection_bias, expert_scales, token_ids, hash_table, expert_map, counts;
+  Tensor sorted_slots, block_experts, used_entries, output_rows, group_scales, group_zeros, group_index;
+  int block_rows = 0;
   Tensor output, chosen_ids, chosen_weights;
   bool residual_is_output = false;
   unsigned char workspace_byte = nan_byte;

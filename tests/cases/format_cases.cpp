@@ -129,7 +129,7 @@ Spec with_format(Spec spec, WeightFormat format) {
   const bool bytewise = codegen::is_bytewise(spec);
   spec.transposed &= format == WeightFormat::native;
   spec.interleaved &= format != WeightFormat::fp8_block;
-  if (!codegen::packing_of(spec).is_integer()) spec.group_size = Spec{}.group_size;
+  if (!codegen::packing_of(spec).is_integer() && format != WeightFormat::fp8_group) spec.group_size = Spec{}.group_size;
   spec.zero_points &= codegen::packing_of(spec).is_integer();
   spec.act_order &= codegen::packing_of(spec).is_integer();
   spec.static_scales &= bytewise;

@@ -128,7 +128,7 @@ Call Layer::check(Call call, const std::set<int>& unchecked_rows) const {
     if (!expect_choice(result, row, reference::route(call.spec, args, row, std::memcpy))) ++wrong_rows;
   }
   for (const int row : unchecked_rows) {
-    if (row < args.tokens) expected[row].clear();
+    if (row < call.output.rows) expected[row].clear();
   }
   expect_output_near(result.output, expected, tolerance());
   return result;

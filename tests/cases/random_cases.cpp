@@ -17,8 +17,8 @@ class Dice {
   int between(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
   bool one_in(int count) { return between(1, count) == 1; }
   template <class Enum>
-  Enum any() {
-    return static_cast<Enum>(random_() % codegen::names<Enum>.size());
+  Enum up_to(Enum last) {
+    return static_cast<Enum>(between(0, static_cast<int>(last)));
   }
 
  private:
@@ -42,12 +42,12 @@ Spec any_spec(Dice& dice, codegen::Family family) {
             .hidden = 8 * dice.between(8, 50),
             .intermediate = 8 * dice.between(4, 36),
             .dtype = dice.one_in(2) ? DType::bf16 : DType::fp16,
-            .router = dice.any<Router>(),
+            .router = dice.up_to(Router::sparsemixer),
             .renormalize = dice.one_in(2),
             .routed_scale = dice.one_in(2) ? 1 : 2.5F,
             .jitter = 0.0123F,  // No two 16-bit logits lie exactly this far apart, where rounding would decide
             .hash_routing = dice.one_in(10),
-            .activation = dice.any<Activation>(),
+            .activation = dice.up_to(Activation::silu),
             .interleaved = dice.one_in(3),
             .transposed = dice.one_in(3),
             .gate_up_bias = dice.one_in(3),
@@ -77,9 +77,35 @@ WeightFormat format_of(int seed) {
   return seed / 10 % 2 == seed % 2 ? WeightFormat::native : quantized_formats[seed / 2 % quantized_formats.size()];
 }
 
-Spec buildable_spec(Dice& dice, WeightFormat format, codegen::Family family) {
+Spec as_any_gemm(Dice& dice, Spec spec, codegen::Family family) {
+  const Spec layer;
+  spec.gemm_only = true;
+  spec.router = layer.router;
+  spec.routed_scale = layer.routed_scale;
+  spec.groups = spec.top_groups = 1;
+  spec.hash_routing = spec.down_bias = spec.shared_gate = false;
+  spec.shared_intermediate = 0;
+  if (dice.one_in(3)) return spec;
+  spec.activation = Activation::none;
+  spec.activation_limit = layer.activation_limit;
+  spec.interleaved = false;
+  if (!codegen::packing_of(spec).is_integer()) return spec;
+  spec.weight_layout = dice.up_to(WeightLayout::wna16);
+  if (spec.weight_layout != WeightLayout::own) {
+    const int unit = std::max(spec.weight_layout == WeightLayout::marlin ? 64 : 32, spec.group_size);
+    spec.hidden = codegen::ceil_div(spec.hidden, unit) * unit;
+  }
+  if (spec.weight_layout == WeightLayout::marlin) {
+    spec.intermediate = codegen::ceil_div(spec.intermediate, 64) * 64;
+    spec.indexed_groups = spec.act_order && family == codegen::Family::stream && dice.one_in(2);
+  }
+  return spec;
+}
+
+Spec buildable_spec(Dice& dice, WeightFormat format, codegen::Family family, bool gemm_only) {
   while (true) {
-    const Spec spec = with_any_options(dice, any_spec(dice, family), format, family);
+    Spec spec = with_any_options(dice, any_spec(dice, family), format, family);
+    if (gemm_only) spec = as_any_gemm(dice, spec, family);
     try {
       codegen::check_buildable(spec, 1);
       return spec;
@@ -103,9 +129,10 @@ codegen::Config nearby_config(Dice& dice, const Layer& layer) {
   return config;
 }
 
-std::vector<Layer> random_layer(int seed, const codegen::Target& target, const Kernels& kernels) {
+std::vector<Layer> random_layer(int seed, WeightFormat format, bool gemm_only, const codegen::Target& target,
+                                const Kernels& kernels) {
   Dice dice(seed);
-  const Spec spec = buildable_spec(dice, format_of(seed), kernels.family);
+  const Spec spec = buildable_spec(dice, format, kernels.family, gemm_only);
   const int tokens = kernels.family == codegen::Family::few ? dice.between(1, 16) : dice.between(40, 200);
   Layer layer = make_layer(spec, target, kernels, tokens, dice.between(0, 1000));
   if (dice.one_in(2)) {
@@ -124,6 +151,7 @@ void check_random_calls(int seed, const Layer& layer) {
     }
   });
   SCOPED_TRACE(fields);
+  if (layer.program.spec.gemm_only) return check_gemm(layer);
   Dice dice(-seed);
   for (const int tokens : {layer.max_tokens, dice.between(1, layer.max_tokens)}) {
     layer.check(layer.call(tokens, {.seed = static_cast<std::uint64_t>(seed),
@@ -141,13 +169,20 @@ void check_random_calls(int seed, const Layer& layer) {
 void add_random_cases(Table& table) {
   const char* asked = std::getenv("MOEJIT_TEST_RANDOM_CASES");
   const int count = asked != nullptr ? std::stoi(asked) : table.is_sample ? 20 : 30;
+  const auto add = [&](int seed, const Kernels& kernels, WeightFormat format, bool gemm_only) {
+    table.cases.push_back(
+        {fmt::format("{}Random{}", gemm_only ? "Gemm" : "", seed), kernels,
+         [=](const codegen::Target& target) { return random_layer(seed, format, gemm_only, target, kernels); },
+         [=](const std::vector<Layer>& layers) { check_random_calls(seed, layers.front()); }, format});
+  };
   constexpr std::array turns{few, stream, wgmma, portable_stream, wgmma, few, stream, wgmma, stream, portable_few};
   for (int seed = 0; seed < count; ++seed) {
-    const Kernels kernels = turns[seed % turns.size()];
-    table.cases.push_back({fmt::format("Random{}", seed), kernels,
-                           [=](const codegen::Target& target) { return random_layer(seed, target, kernels); },
-                           [=](const std::vector<Layer>& layers) { check_random_calls(seed, layers.front()); },
-                           format_of(seed)});
+    add(seed, turns[seed % turns.size()], format_of(seed), false);
+  }
+  for (int seed = 0; seed < (table.is_sample && asked == nullptr ? 0 : count); ++seed) {
+    // Integer weights have three layouts, and so more turns.
+    const WeightFormat integer = seed / 6 % 2 == 0 ? WeightFormat::int4 : WeightFormat::int8;
+    add(seed, sorting_families[seed / 3 % 2], seed % 3 == 0 ? integer : format_of(seed), true);
   }
 }
 

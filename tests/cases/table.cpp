@@ -83,6 +83,7 @@ Table common_table(bool is_sample) {
   add_format_cases(table);
   add_failure_cases(table);
   add_shard_cases(table);
+  add_gemm_cases(table);
   add_random_cases(table);
   return table;
 }

@@ -74,12 +74,15 @@ void check_clamp(const Layer& layer);
 /// Holds kernels that quantise their activations to the 16-bit tolerance. It passes over other kernels, and over
 /// activations that clamp or saturate.
 void check_quantizing_closely(const Layer& layer);
+/// A GEMM alone, called in every way that its layout has.
+void check_gemm(const Layer& layer);
 
 void add_basic_cases(Table& table);
 void add_feature_cases(Table& table);
 void add_format_cases(Table& table);
 void add_failure_cases(Table& table);
 void add_shard_cases(Table& table);
+void add_gemm_cases(Table& table);
 void add_random_cases(Table& table);
 [[nodiscard]] Table common_table(bool is_sample);
 

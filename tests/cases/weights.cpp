@@ -39,6 +39,7 @@ class Stack {
     const bool down = Position{gemm, 0, 0, 0, 0}.is_down();
     shape_ = down ? codegen::down_matrix(spec_, width) : codegen::gate_up_matrix(spec_, width);
     experts_ = shared ? std::min(width, 1) : codegen::local_experts(spec_);
+    if (down && spec_.gemm_only) experts_ = 0;
     interleaved_ = spec_.interleaved && !shared && shape_.halves == 2;
   }
 

@@ -22,12 +22,13 @@ void check_sampled(const Layer& layer, tuning::Problem& problem, const std::vect
   }
 }
 
-auto check_at(const std::vector<int>& token_counts) {
-  return [token_counts](const Layer& layer) {
+auto check_at(const std::vector<int>& token_counts, int block_rows = 0) {
+  return [token_counts, block_rows](const Layer& layer) {
     std::vector<int> served = token_counts;
     for (int& tokens : served) tokens = std::min(tokens, layer.max_tokens);
     const tuning::Probe probe(device(), compiler());
-    tuning::Problem problem(probe, layer.program.spec, {.max_tokens = layer.max_tokens, .residual = true});
+    tuning::Problem problem(probe, layer.program.spec,
+                            {.max_tokens = layer.max_tokens, .residual = true, .block_rows = block_rows});
     check_sampled(layer, problem, served);
   };
 }
@@ -92,6 +93,26 @@ void check_repeatable_bits(const std::vector<Layer>& layers) {
   EXPECT_EXIT((std::fputs(digest.c_str(), stderr), std::_Exit(0)), testing::ExitedWithCode(0), digest);
 }
 
+/// These also show that the tuner's random tensors are right in every weight layout.
+void add_large_gemms(cases::Table& table) {
+  using enum WeightFormat;
+  Spec spec{
+      .experts = 16, .top_k = 8, .hidden = 64, .intermediate = 7168, .activation = Activation::none, .gemm_only = true};
+  table.add("GemmSlotsPast32Bits", spec, 74'899, cases::sorting_families, check_at({74'899}, 64));
+  spec.hidden = 1024;
+  spec.intermediate = 512;
+  spec.local_experts = 12;
+  for (const WeightFormat format : {int4, int8, mxfp4, nvfp4, fp8_group}) {
+    spec.weights = format;
+    spec.zero_points = format == int4;
+    spec.weight_layout = format == int8 ? WeightLayout::wna16 : WeightLayout::marlin;
+    table.add("GemmWide", spec, 1000, cases::sorting_families, check_at({1, 33, 1000}, 24));
+  }
+  spec.weights = int4;
+  spec.act_order = spec.indexed_groups = true;
+  table.add("GemmWideShard", spec, 1000, {cases::stream}, check_at({1, 1000}));
+}
+
 }  // namespace
 
 void add_large_cases(cases::Table& table) {
@@ -122,6 +143,7 @@ void add_large_cases(cases::Table& table) {
                            [format](const codegen::Target& target) { return cases::default_layers(target, format); },
                            check_every_token_count, format});
   }
+  add_large_gemms(table);
   table.cases.push_back({"RepeatableBits", cases::stream, repeated_layers, check_repeatable_bits});
 }
 

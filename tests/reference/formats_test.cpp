@@ -2,7 +2,9 @@
 #include <gmock/gmock.h>
 
 #include <cstring>
+#include <numeric>
 
+#include "reference/foreign_layouts.hpp"
 #include "reference/matrix.hpp"
 #include "reference/number.hpp"
 #include "reference/weights.hpp"
@@ -146,6 +148,84 @@ TEST_F(Squaring, ActOrderNamesTheInputColumnOfEachPackedOne) {
   args.gate_up = args.down = packed.data();
   args.input_order = order.data();
   EXPECT_THAT(first_and_last(), ElementsAre(0.0625, 127 * 127, 0));
+}
+
+TEST(ForeignLayouts, MarlinWordsAreThoseOfVllmsPacker) {
+  const auto words = [](int bits) {
+    const ForeignLayout layout{WeightLayout::marlin, bits, 64, 32, 1};
+    std::vector<std::uint32_t> packed(std::size_t{64} * bits);
+    for (int n = 0; n < 64; ++n) {
+      for (int k = 0; k < 32; ++k) {
+        const std::int64_t bit = layout.code(n, k) * bits;
+        packed.at(bit / 32) |= (3U * k + 5 * n + k / 4 + n / 8) % (1U << bits) << bit % 32;
+      }
+    }
+    return std::array{packed[0], packed[1], packed[5]};
+  };
+  EXPECT_THAT(words(4), ElementsAre(0x6cd339a0, 0x8ef55bc2, 0xe45bb128));
+  EXPECT_THAT(words(8), ElementsAre(0x1d031a00, 0x462c4329, 0xead0e7cd));
+}
+
+/// Expert e multiplies by e + 1, and input row r holds 10^r, so each output tells where it came from.
+class GemmAlone : public testing::Test {
+ protected:
+  GemmAlone() {
+    for (int i = 0; i < 3; ++i) {
+      input[i][0] = to_bits(std::pow(10, i), DType::bf16);
+      weights[i][0] = to_bits(i + 1, DType::bf16);
+    }
+  }
+
+  /// The first value of each row; -1 for a row that is left alone.
+  Vector first_column() {
+    std::vector<int> rows(output_height(spec, 3));
+    std::iota(rows.begin(), rows.end(), 0);
+    Vector column;
+    for (const Vector& row : output_rows(spec, args, rows, std::memcpy)) column.push_back(row.empty() ? -1 : row[0]);
+    return column;
+  }
+
+  Spec spec{
+      .experts = 3, .top_k = 2, .hidden = 8, .intermediate = 8, .activation = Activation::none, .gemm_only = true};
+  device::u16 input[3][8]{};
+  device::u16 weights[3][64]{};
+  float row_weights[6] = {1, 2, 0.5, 1, 1, 4};
+  device::Args args = [this] {
+    device::Args call{};
+    call.tokens = 3;
+    call.input = {input[0], 8};
+    call.gate_up = weights;
+    return call;
+  }();
+};
+
+TEST_F(GemmAlone, ASlotReadsItsTokenAndASkippedOneIsZeros) {
+  int ids[] = {2, 0, -1, 1, 3, 2};
+  args.ids = {ids, 2, device::Type::int32};
+  EXPECT_THAT(first_column(), ElementsAre(3, 1, 0, 20, 0, 300));
+  args.weights = {row_weights, 2, device::Type::fp32};
+  EXPECT_THAT(first_column(), ElementsAre(3, 2, 0, 20, 0, 1200));
+}
+
+TEST_F(GemmAlone, BlocksCountUpToTheUsedEntries) {
+  const int slots[] = {5, 6, 0, 1, 2, 2, -1, 3, 4};
+  const int experts[] = {1, -1, 2};
+  const int used = 8;
+  args.blocks = {slots, experts, &used, 9, 3};
+  EXPECT_THAT(first_column(), ElementsAre(2, 0, 0, 30, 0, 200));
+}
+
+TEST_F(GemmAlone, TheScatterMovesCountedRowsWithTheirWeights) {
+  spec.top_k = 1;
+  spec.layout = Layout::sorted;
+  const int counts[] = {1, 0, 1};
+  const int places[] = {2, 0, 1};
+  args.counts = counts;
+  args.weights = {row_weights, 1, device::Type::fp32};
+  EXPECT_THAT(first_column(), ElementsAre(1, 60, -1));
+  args.output_rows = places;
+  args.output_height = 3;
+  EXPECT_THAT(first_column(), ElementsAre(60, -1, 1));
 }
 
 }  // namespace

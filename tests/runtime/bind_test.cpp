@@ -285,6 +285,99 @@ TEST_F(BindTest, SortedAndBatchedRowsComeWithCounts) {
   expect_refused([&] { args.input.shape[1] = 9; }, "token count is 72");
 }
 
+class BindGemmTest : public BindTest {
+ protected:
+  BindGemmTest() {
+    spec.gemm_only = true;
+    spec.activation = Activation::none;
+    spec.intermediate = 192;
+    args.logits = args.down = {};
+    args.ids = tensor(far_address(7), DType::int32, {4, 2});
+    args.output = tensor(far_address(5), spec.dtype, {8, 192});
+  }
+};
+
+TEST_F(BindGemmTest, HasARowForEachSlotAndNothingOfTheLayersEnd) {
+  const Args layer = plain_call(small_spec, 4);
+  EXPECT_EQ(bound().tokens, 4);
+  EXPECT_EQ(bound().weights.data, nullptr);
+  args.weights = tensor(far_address(8), DType::fp32, {4, 2});
+  args.output = tensor(far_address(5), spec.dtype, {4, 2, 192});
+  EXPECT_EQ(bound().weights.data, far_address(8));
+  EXPECT_EQ(bound().output.stride, 192);
+  expect_refused([&] { args.output = layer.output; }, "shape [4, 128]; its shape must be [8, 192]");
+  expect_refused([&] { args.output.data = args.input.data; }, "overlaps input");
+  expect_refused([&] { args.ids = {}; }, "ids is missing");
+  for (const auto member : {&moejit_args::logits, &moejit_args::down, &moejit_args::down_scales, &moejit_args::residual,
+                            &moejit_args::shared_down, &moejit_args::activation_scale}) {
+    expect_refused([&] { args.*member = layer.input; }, "is used only with a whole layer, not gemm_only");
+  }
+}
+
+TEST_F(BindGemmTest, TakesBlocksInPlaceOfIds) {
+  args.sorted_slots = tensor(far_address(10), DType::int32, {25});
+  args.block_experts = tensor(far_address(11), DType::int32, {12});
+  args.used_entries = tensor(far_address(12), DType::int32, {1});
+  args.block_rows = 3;
+  expect_refused([] {}, "ids is given");
+  args.ids = {};
+  const device::SlotBlocks blocks = bound().blocks;
+  EXPECT_THAT(blocks, testing::FieldsAre(far_address(10), far_address(11), far_address(12), 25, 3));
+  expect_refused([&] { args.block_rows = 0; }, "block_rows is 0; it must be from 1 to 65536");
+  expect_refused([&] { args.block_rows = 2; }, "block_experts has rank 1 and shape [12]; its shape must be [13]");
+  expect_refused([&] { args.sorted_slots.shape[0] = 1LL << 40; }, "the length of sorted_slots is 1099511627776");
+  expect_refused([&] { args.sorted_slots.dtype = MOEJIT_INT64; }, "sorted_slots has dtype int64; it must be int32");
+  expect_refused([&] { args.sorted_slots = {}; }, "block_experts is given, but is used only with sorted_slots");
+  expect_refused([&] { args.output_rows = args.sorted_slots; }, "output_rows is given");
+  args.used_entries = {};
+  spec.expert_map = true;
+  EXPECT_EQ(bound().blocks.used, nullptr);
+  expect_refused([&] { args.expert_map = args.sorted_slots; }, "block_experts are local already");
+}
+
+TEST_F(BindGemmTest, SortedRowsMayBeScattered) {
+  spec.top_k = 1;
+  spec.layout = Layout::sorted;
+  args.ids = {};
+  args.output.shape[0] = 4;
+  args.counts = tensor(far_address(10), DType::int32, {8});
+  EXPECT_EQ(bound().output_rows, nullptr);
+  args.output_rows = tensor(far_address(11), DType::int32, {4});
+  args.output.shape[0] = 90;
+  EXPECT_EQ(bound().output_rows, far_address(11));
+  EXPECT_EQ(bound().output_height, 90);
+  expect_refused([&] { args.output_rows = {}; }, "shape [90, 192]; its shape must be [4, 192]");
+  expect_refused([&] { args.output_rows.shape[0] = 3; }, "its shape must be [4]");
+  expect_refused([&] { args.sorted_slots = args.counts; }, "sorted_slots is given");
+}
+
+TEST_F(BindGemmTest, ForeignLayoutsHaveTheirLibrarysShapes) {
+  spec.weights = WeightFormat::int4;
+  spec.group_size = 32;
+  spec.zero_points = true;
+  spec.weight_layout = WeightLayout::wna16;
+  args.gate_up = tensor(far_address(3), DType::uint8, {8, 192, 64});
+  args.group_scales = tensor(far_address(10), DType::bf16, {8, 192, 4});
+  args.group_zeros = tensor(far_address(11), DType::uint8, {8, 96, 4});
+  EXPECT_THAT(bound().group_terms, testing::FieldsAre(far_address(10), far_address(11), nullptr, 4));
+  expect_belongs_to_spec(&moejit_args::group_scales, "group_scales");
+  expect_belongs_to_spec(&moejit_args::group_zeros, "group_zeros");
+  expect_refused([&] { args.group_scales.dtype = MOEJIT_FP16; }, "group_scales has dtype fp16; it must be bf16");
+
+  spec.weight_layout = WeightLayout::marlin;
+  spec.act_order = true;
+  args.gate_up = tensor(far_address(3), DType::int32, {8, 8, 384});
+  args.input_order = tensor(far_address(13), DType::int32, {8, 128});
+  args.group_scales = tensor(far_address(10), DType::bf16, {8, 9, 192});
+  args.group_zeros = tensor(far_address(11), DType::int32, {8, 9, 24});
+  expect_refused([] {}, "shape [8, 9, 192]; its shape must be [8, 4, 192]");
+  spec.indexed_groups = true;
+  args.group_index = tensor(far_address(12), DType::int32, {8, 128});
+  EXPECT_THAT(bound().group_terms, testing::FieldsAre(far_address(10), far_address(11), far_address(12), 9));
+  expect_belongs_to_spec(&moejit_args::group_index, "group_index");
+  expect_refused([&] { args.group_scales.shape[1] = 0; }, "the number of groups in group_scales is 0");
+}
+
 TEST_F(BindTest, AnyDescriptionIsEitherRightOrRefused) {
   constexpr std::int64_t most = std::numeric_limits<std::int64_t>::max();
   const std::int64_t values[] = {-most - 1, -1, 0, 1, 2, 3, 4, 5, 8, 128, 1LL << 31, 1LL << 32, most};
