@@ -1,6 +1,6 @@
-moejit_module(api SOURCES prepare.cpp USES moejit_tuning moejit_runtime)
+moejit_module(api SOURCES prepare.cpp USES moejit_ops moejit_tuning moejit_runtime)
 
-add_library(moejit SHARED c_abi.cpp import_abi.cpp)
+add_library(moejit SHARED c_abi.cpp import_abi.cpp ops_abi.cpp)
 add_library(moejit::moejit ALIAS moejit)
 target_link_libraries(moejit PRIVATE moejit_api moejit_importing)
 target_include_directories(moejit PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")

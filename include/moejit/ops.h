@@ -54,6 +54,7 @@ typedef struct moejit_align_args {
   moejit_tensor sorted_slots;  /* Output, [entries], int32. Padding, and the tail, is T x k */
   moejit_tensor block_experts; /* Output, [blocks], int32: local ids */
   moejit_tensor used_entries;  /* Output, [1], int32 */
+  moejit_tensor kept_slots;    /* Optional output, [T x k], int32: each slot's own number, or -1 if it is left out */
   int32_t block_rows;
   int32_t tail_expert;   /* block_experts past the last block; -1 at first */
   int32_t token_numbers; /* sorted_slots holds each slot's token instead, and its padding is 0 */

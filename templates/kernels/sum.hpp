@@ -2,11 +2,13 @@
 #pragma once
 
 #include "parts/layer.hpp"
+#include "parts/slot_sum.hpp"
 
 namespace moejit::device {
 
 template <class Layer, class Shape>
 MOEJIT_DEVICE void sum(const Params& params) {
+  using Part = Piece<Layer::dtype, 8>;
   constexpr int chunks = Layer::hidden / 8;
   constexpr int slots = Layer::slots_per_token;
   const Args& args = params.args;
@@ -20,35 +22,15 @@ MOEJIT_DEVICE void sum(const Params& params) {
   int rows[slots];
   MOEJIT_UNROLL
   for (int slot = 0; slot < slots; ++slot) rows[slot] = params.scratch.slot_places[token * slots + slot];
-  Chunk residual{};
+  Part residual{};
   if (args.residual.data != nullptr) {
-    residual = *reinterpret_cast<const Chunk*>(args.residual.data + token * args.residual.stride + column);
+    residual = *reinterpret_cast<const Part*>(args.residual.data + token * args.residual.stride + column);
   }
   ptx::wait_for_previous_kernel();
 
-  const auto* parts = reinterpret_cast<const Chunk*>(params.scratch.slot_rows + column);
-  float totals[8] = {};
-  const auto add = [&](const Chunk& chunk) {
-    MOEJIT_UNROLL
-    for (int i = 0; i < 8; ++i) totals[i] += element_of<Layer::dtype>(chunk, i);
-  };
-  constexpr int in_flight = ceil_div(slots, ceil_div(slots, 12));
-  MOEJIT_UNROLL
-  for (int first = 0; first < slots; first += in_flight) {
-    Chunk loaded[in_flight] = {};
-    MOEJIT_UNROLL
-    for (int i = 0; i < in_flight; ++i) {
-      if (first + i < slots && rows[first + i] >= 0) loaded[i] = parts[i64{rows[first + i]} * chunks];
-    }
-    MOEJIT_UNROLL
-    for (const Chunk& chunk : loaded) add(chunk);
-  }
-  add(residual);
-
-  Chunk result;
-  MOEJIT_UNROLL
-  for (int i = 0; i < 4; ++i) result.pairs[i] = ptx::pack<Layer::dtype>(totals[2 * i], totals[2 * i + 1]);
-  *reinterpret_cast<Chunk*>(args.output.data + token * args.output.stride + column) = result;
+  const SlotSum total(reinterpret_cast<const Part*>(params.scratch.slot_rows + column), chunks, rows,
+                      [](int) { return 1.0F; });
+  *reinterpret_cast<Part*>(args.output.data + token * args.output.stride + column) = total.finish(residual);
 }
 
 }  // namespace moejit::device

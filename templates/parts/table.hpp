@@ -1,7 +1,7 @@
 // Reads and writes the small tensors whose element type is known only at run time.
 #pragma once
 
-#include "parts/basics.hpp"
+#include "parts/team.hpp"
 
 namespace moejit::device {
 
@@ -40,15 +40,15 @@ MOEJIT_DEVICE void store_index(const Table& table, i64 row, int column, int valu
 
 MOEJIT_DEVICE bool is_index(int value, int count) { return static_cast<u32>(value) < static_cast<u32>(count); }
 
-/// One row of `Count` floats spread over a warp: lane l holds columns l, l + 32, ...
-template <int Count>
-struct WarpRow {
-  static constexpr int per_lane = ceil_div(Count, 32);
+/// One row of `Count` floats spread over a team: lane l holds columns l, l + Lanes, ...
+template <int Count, int Lanes>
+struct TeamRow {
+  static constexpr int per_lane = ceil_div(Count, Lanes);
   u32 bits[per_lane];
   Type type;
 
-  static MOEJIT_DEVICE int column(int i) { return 32 * i + lane_index(); }
-  static MOEJIT_DEVICE bool exists(int i) { return 32 * (i + 1) <= Count || column(i) < Count; }
+  static MOEJIT_DEVICE int column(int i) { return Lanes * i + Team<Lanes>::lane(); }
+  static MOEJIT_DEVICE bool exists(int i) { return Lanes * (i + 1) <= Count || column(i) < Count; }
 
   MOEJIT_DEVICE void load(const Table& table, i64 row) {
     type = table.type;
@@ -60,6 +60,21 @@ struct WarpRow {
   }
 
   [[nodiscard]] MOEJIT_DEVICE float operator[](int i) const { return decode_float(bits[i], type); }
+
+  /// Adds `term(i)` over the row, in a whole warp's order, so that the bits do not depend on the team's size.
+  template <class Term>
+  static MOEJIT_DEVICE float sum(Term term) {
+    constexpr int ways = 32 / Lanes;
+    float sums[ways] = {};
+    MOEJIT_UNROLL
+    for (int i = 0; i < per_lane; ++i) sums[i % ways] += exists(i) ? term(i) : 0.0F;
+    MOEJIT_UNROLL
+    for (int i = ways - 1, distance = ways / 2; i > 0; --i) {
+      sums[i - distance] += sums[i];
+      if (i == distance) distance /= 2;
+    }
+    return Team<Lanes>::sum(sums[0]);
+  }
 
  private:
   template <class Element>

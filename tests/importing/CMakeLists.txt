@@ -1,16 +1,1 @@
-add_library(import_cases OBJECT checkpoint.cpp import_test.cpp model.cpp)
-target_link_libraries(import_cases PUBLIC moejit_importing moejit_reference GTest::gmock)
-target_compile_options(import_cases PRIVATE -Wall -Wextra)
-
-# One process each, so that the tests share their kernels.
-foreach(label sim gpu)
-  add_executable(import_${label}_tests ${label}_machine.cpp)
-  target_compile_options(import_${label}_tests PRIVATE -Wall -Wextra)
-  target_link_libraries(import_${label}_tests PRIVATE import_cases)
-  add_dependencies(${label}_programs import_${label}_tests)
-  add_test(NAME import_${label} COMMAND import_${label}_tests --gtest_brief=1)
-  set_tests_properties(import_${label} PROPERTIES LABELS ${label} TIMEOUT 600 SKIP_REGULAR_EXPRESSION "there is no GPU")
-endforeach()
-target_link_libraries(import_sim_tests PRIVATE moejit_sim GTest::gtest_main)
-set_target_properties(import_sim_tests PROPERTIES ENABLE_EXPORTS ON)
-target_link_libraries(import_gpu_tests PRIVATE moejit)
+moejit_machine_tests(import SOURCES checkpoint.cpp import_test.cpp model.cpp USES moejit_importing moejit_reference)

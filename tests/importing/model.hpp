@@ -2,9 +2,11 @@
 #pragma once
 
 #include "tests/importing/checkpoint.hpp"
-#include "tests/importing/machine.hpp"
+#include "tests/machine/machine.hpp"
 
 namespace moejit::importing::test {
+
+using namespace machine;
 
 /// Without a gate, `gate` has no rows.
 struct Expert {

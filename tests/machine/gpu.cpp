@@ -2,10 +2,10 @@
 
 #include "runtime/device.hpp"
 #include "runtime/resources.hpp"
-#include "tests/importing/machine.hpp"
+#include "tests/machine/machine.hpp"
 #include "tests/scratch_folder.hpp"
 
-namespace moejit::importing::test {
+namespace moejit::machine {
 namespace {
 
 struct Gpu {
@@ -43,12 +43,34 @@ void run_layer(const Spec& spec, const moejit_args& args) {
   gpu->stream.synchronize();
 }
 
-}  // namespace moejit::importing::test
+void run_op(const Spec& spec, OpArgs any_args, bool portable) {
+  Options options = gpu->options;
+  options.portable = portable;
+  const Op op(static_cast<OpKind>(any_args.index()), spec, options);
+  runtime::DeviceBuffer workspace;
+  const auto run = [&](auto& args) {
+    if constexpr (requires { args.workspace; }) {
+      workspace = runtime::DeviceBuffer(op.workspace_bytes(args.ids.shape[0] * std::max(args.ids.shape[1], 1L)));
+      args.workspace = workspace.data();
+      args.workspace_bytes = workspace.size();
+      if (workspace.size() > 0) gpu->stream.fill(workspace.data(), 0x7F, workspace.size());
+    }
+    const runtime::Graph graph(
+        gpu->stream.get(), [&] { op.run(args, gpu->stream.get()); }, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    graph.launch(gpu->stream.get());
+    gpu->stream.synchronize();
+  };
+  std::visit(run, any_args);
+}
+
+bool is_simulated() { return false; }
+
+}  // namespace moejit::machine
 
 int main(int count, char** words) {
   testing::InitGoogleTest(&count, words);
   if (!moejit::runtime::has_gpu()) return std::puts("Skipped: there is no GPU"), 0;
-  moejit::importing::test::Gpu gpu;
-  moejit::importing::test::gpu = &gpu;
+  moejit::machine::Gpu gpu;
+  moejit::machine::gpu = &gpu;
   return RUN_ALL_TESTS();
 }

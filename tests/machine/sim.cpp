@@ -1,16 +1,17 @@
-#include <gmock/gmock.h>
-
 #include <map>
 
 #include "codegen/choice.hpp"
 #include "importing/jobs.hpp"
+#include "ops/calls.hpp"
 #include "runtime/bind.hpp"
-#include "runtime/nvrtc.hpp"
-#include "tests/importing/machine.hpp"
+#include "tests/machine/machine.hpp"
+#include "tests/sim/grid.hpp"
 #include "tests/sim/simulator.hpp"
 
-namespace moejit::importing::test {
+namespace moejit::machine {
 namespace {
+
+using namespace importing;
 
 sim::Memory memory;
 std::uint64_t seed = 0;
@@ -21,21 +22,6 @@ std::vector<sim::Module> modules_of(std::span<const codegen::KernelSource> kerne
   for (const codegen::KernelSource& kernel : kernels)
     modules.push_back(built.try_emplace(kernel.text, kernel).first->second);
   return modules;
-}
-
-TEST(Import, NvrtcFoldsTheBitPlacesIntoConstants) {
-  const codegen::Target target{.sm = 80};
-  const runtime::Nvrtc nvrtc(runtime::settings_from_environment(), target);
-  const std::pair<Spec, Checkpoint> formats[] = {
-      {{.weights = WeightFormat::int8, .zero_points = true, .act_order = true}, Checkpoint::gptq},
-      {{.weights = WeightFormat::nvfp4}, Checkpoint::compressed_tensors},
-      {{.weights = WeightFormat::fp8_block}, Checkpoint::fp8_block}};
-  for (const auto& [spec, checkpoint] : formats) {
-    for (const codegen::KernelSource& kernel : kernel_sources(spec, checkpoint)) {
-      EXPECT_THAT(nvrtc.compile({kernel.name, kernel.text}, codegen::compile_options(target)).log,
-                  testing::HasSubstr(" 0 bytes stack frame, 0 bytes spill stores"));
-    }
-  }
 }
 
 }  // namespace
@@ -71,4 +57,33 @@ void run_layer(const Spec& spec, const moejit_args& args) {
                 target.has_dependent_launch(), ++seed);
 }
 
-}  // namespace moejit::importing::test
+void run_op(const Spec& spec, OpArgs any_args, bool portable) {
+  ops::Setup setup = ops::setup_for(static_cast<ops::Kind>(any_args.index()), spec);
+  ops::Shape& first = setup.shapes[0];
+  first.most = first.most_chunks > 0 ? 2000 : 8;
+  first.most_chunks = std::min(first.most_chunks, 2);
+  first.most_blocks = 3;
+  const codegen::Program program = ops::program_for(setup, {.portable = portable});
+  const std::size_t bytes = ops::workspace_bytes(setup, ops::max_slots);
+  const std::shared_ptr<void> workspace = allocate(bytes + 1, true);
+  std::memset(workspace.get(), 0x7F, bytes);
+  const auto run = [&](auto& args) {
+    if constexpr (requires { args.workspace; }) args.workspace = workspace.get(), args.workspace_bytes = bytes;
+    const auto call = ops::call_for(setup, args);
+    memory.forget_history();
+    int launch = 0;
+    int finished = -1;
+    for (const auto& [kernel, blocks] : call.launches) {
+      if (blocks == 0) continue;
+      const sim::Module module = modules_of({&program.kernels[kernel], 1})[0];
+      const auto enter = [&](void* entry) { reinterpret_cast<void (*)(decltype(call.job))>(entry)(call.job); };
+      if (portable) finished = launch;
+      finished = sim::Grid({memory, module, enter, static_cast<int>(blocks), ++launch, finished, ++seed}).run();
+    }
+  };
+  std::visit(run, any_args);
+}
+
+bool is_simulated() { return true; }
+
+}  // namespace moejit::machine

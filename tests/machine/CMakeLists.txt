@@ -1,0 +1,7 @@
+foreach(label sim gpu)
+  add_library(${label}_machine OBJECT ${label}.cpp)
+  target_compile_options(${label}_machine PRIVATE -Wall -Wextra)
+endforeach()
+target_include_directories(sim_machine PRIVATE ../sim/host)
+target_link_libraries(sim_machine PUBLIC moejit_importing moejit_ops moejit_sim GTest::gtest_main)
+target_link_libraries(gpu_machine PUBLIC moejit moejit_runtime GTest::gtest)
