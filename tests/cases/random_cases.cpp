@@ -115,7 +115,7 @@ Spec buildable_spec(Dice& dice, WeightFormat format, codegen::Family family, boo
 }
 
 /// Wanders from a candidate to a config that is legal, but that the tuner may never try.
-codegen::Config nearby_config(Dice& dice, const Layer& layer) {
+codegen::Config nearby_config(Dice& dice, const Layer& layer, int range) {
   codegen::Config config = layer.program.config;
   for (int change = 0; change < tile_changes; ++change) {
     codegen::Config next = config;
@@ -124,7 +124,7 @@ codegen::Config nearby_config(Dice& dice, const Layer& layer) {
     int& field = *fields[dice.between(0, fields.size() - 1)];
     field = std::array{field / 2, field * 2, field - 1, field + 1, field - 8, field + 8}[dice.between(0, 5)];
     if (next.family == codegen::Family::wgmma) next.down = next.up;
-    if (!codegen::why_illegal(layer.program.spec, layer.program.target, next, layer.max_tokens)) config = next;
+    if (!codegen::why_illegal(layer.program.spec, layer.program.target, next, range)) config = next;
   }
   return config;
 }
@@ -136,7 +136,8 @@ std::vector<Layer> random_layer(int seed, WeightFormat format, bool gemm_only, c
   const int tokens = kernels.family == codegen::Family::few ? dice.between(1, 16) : dice.between(40, 200);
   Layer layer = make_layer(spec, target, kernels, tokens, dice.between(0, 1000));
   if (dice.one_in(2)) {
-    layer.program = codegen::generate(spec, layer.program.target, nearby_config(dice, layer), layer.max_tokens);
+    const int range = range_for(spec, kernels.family, layer.max_tokens);
+    layer.program = codegen::generate(spec, layer.program.target, nearby_config(dice, layer, range), range);
   }
   return {layer};
 }

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "codegen/choice.hpp"
+#include "codegen/spec.hpp"
 
 namespace moejit::cases {
 namespace {
@@ -21,6 +22,11 @@ class CaseTest : public testing::Test {
 
 }  // namespace
 
+int range_for(const Spec& spec, codegen::Family family, int tokens) {
+  const bool quantizes = family == codegen::Family::wgmma && codegen::is_bytewise(spec);
+  return quantizes ? std::max(tokens, largest_tuned_count) : tokens;
+}
+
 std::vector<codegen::Config> configs_of(const Spec& spec, const codegen::Target& target, codegen::Family family,
                                         int tokens) {
   std::vector<int> ranges = codegen::token_ranges(std::max(tokens, largest_tuned_count));
@@ -29,7 +35,7 @@ std::vector<codegen::Config> configs_of(const Spec& spec, const codegen::Target&
   for (const int range : ranges) {
     for (const codegen::Config& config : codegen::candidate_configs(spec, target, range)) {
       if (config.family != family || std::ranges::count(configs, config) > 0) continue;
-      if (!codegen::why_illegal(spec, target, config, tokens)) configs.push_back(config);
+      if (!codegen::why_illegal(spec, target, config, range_for(spec, family, tokens))) configs.push_back(config);
     }
   }
   return configs;
@@ -47,7 +53,9 @@ Layer make_layer(const Spec& spec, codegen::Target target, const Kernels& kernel
   }
   const std::vector<codegen::Config> configs = configs_of(spec, target, kernels.family, tokens);
   if (configs.empty()) throw Failure(Fault::unsupported, "no {} candidate serves {} tokens", kernels.name, tokens);
-  return {codegen::generate(spec, target, configs[config_index % configs.size()], tokens), tokens};
+  return {
+      codegen::generate(spec, target, configs[config_index % configs.size()], range_for(spec, kernels.family, tokens)),
+      tokens};
 }
 
 std::vector<Layer> default_layers(const codegen::Target& target, WeightFormat format) {

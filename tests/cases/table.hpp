@@ -23,6 +23,10 @@ inline const std::vector each_family{few, stream, wgmma};
 inline const std::vector each_family_and_target{few, stream, wgmma, portable_few, portable_stream};
 inline const std::vector sorting_families{stream, wgmma};
 
+/// The token range to generate for. A plan keeps 8-bit activations out of small ranges, but the cases run those kernels
+/// at every size, on data whose rounding is under control.
+[[nodiscard]] int range_for(const Spec& spec, codegen::Family family, int tokens);
+
 /// The tuner's candidates of this family that are legal for `tokens`, those meant for that count first.
 [[nodiscard]] std::vector<codegen::Config> configs_of(const Spec& spec, const codegen::Target& target,
                                                       codegen::Family family, int tokens);
