@@ -2,25 +2,16 @@
 
 #include <fmt/format.h>
 
+#include "cli/cache_files.hpp"
+
 namespace moejit::cli {
 
-void print_warning(LogLevel /*level*/, std::string_view message) {
-  fmt::print(stderr, "moejit: warning: {}\n", message);
-}
-
 Gpu::Gpu(const KernelOptions& kernels, const FirstUseOptions& first_use)
-    : settings(settings_of(kernels)),
+    : settings(cache_settings(kernels)),
       device(runtime::open_device(runtime::current_device, kernels.portable)),
       scope(device) {
   settings.tune = first_use.tune.value_or(settings.tune);
   settings.tune_seconds = first_use.budget.value_or(settings.tune_seconds);
-  settings.log = [other = settings.log](LogLevel level, std::string_view message) {
-    if (level == LogLevel::warning) {
-      print_warning(level, message);
-    } else {
-      other(level, message);
-    }
-  };
 }
 
 runtime::Compiler Gpu::make_compiler() const { return {settings, device.target, runtime::driver().version}; }

@@ -8,8 +8,6 @@
 
 namespace moejit::cli {
 
-void print_warning(LogLevel level, std::string_view message);
-
 /// The current GPU, whose context is current for as long as this lives.
 struct Gpu {
   /// Warnings go to standard error.

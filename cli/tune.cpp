@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "cli/cache_files.hpp"
 #include "cli/gpu.hpp"
 #include "cli/tune_histogram.hpp"
 #include "tuning/built_in.hpp"
@@ -115,7 +116,8 @@ int tune_on_gpu(const TuneOptions& options, const tuning::TunePlan& plan, tuning
 
 int tune(const TuneOptions& options) {
   const tuning::TunePlan plan = plan_of(options);
-  return tuning::run_watched([&](tuning::Watch& watch) { return tune_on_gpu(options, plan, watch); }, print_warning);
+  return tuning::run_watched([&](tuning::Watch& watch) { return tune_on_gpu(options, plan, watch); },
+                             cache_settings(options.kernels).log);
 }
 
 }  // namespace moejit::cli

@@ -5,7 +5,7 @@
 namespace moejit::tuning {
 namespace {
 
-constexpr int most_rounds = 12;
+constexpr int most_rounds = 16;
 constexpr double clear_gain = 0.015;
 constexpr double rout = 0.1;  // Two rounds that gain this much need no third
 constexpr double tolerated_loss = 0.005;
@@ -30,7 +30,7 @@ struct Gains {
   /// How far the mean may be off. Few rounds say little about their own spread, so they get a wider margin.
   [[nodiscard]] double doubt() const {
     const double variance = std::max(squares - sum * mean(), 0.0) / (rounds - 1);
-    return (1.5 + 40.0 / (rounds * rounds)) * std::sqrt(variance / rounds);
+    return (2 + 100.0 / (rounds * rounds)) * std::sqrt(variance / rounds);
   }
 };
 

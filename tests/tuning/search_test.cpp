@@ -114,7 +114,7 @@ TEST(Duel, NoiseSeldomUnseatsTheHolderAndSeldomHidesARealGain) {
     for (int i = 0; i < 1000; ++i) wins += duel(gpu, 1, configs[0], configs[1], 1e6).end == Duel::End::beaten ? 1 : 0;
     return wins;
   };
-  EXPECT_LE(wins_in_1000(99, 0.03), 20);
+  EXPECT_LE(wins_in_1000(99, 0.03), 10);
   EXPECT_GE(wins_in_1000(92, 0.03), 990);
   EXPECT_EQ(wins_in_1000(99, 0.002), 0);
   EXPECT_GE(wins_in_1000(98, 0.002), 990);

@@ -66,12 +66,12 @@ TEST_F(SuiteTest, NamesTheLineAndTheValueThatItCannotRead) {
 TEST_F(SuiteTest, SelectsRowsOfTheShippedSuite) {
   BenchOptions options;
   options.suite = MOEJIT_SUITE;
-  EXPECT_EQ(choose_rows(options).size(), 72U);
+  EXPECT_EQ(choose_rows(options).front().size(), 72U);
   options.model.fields = {{"weights", "bf16"}, {"dtype", "fp16"}};
-  EXPECT_EQ(choose_rows(options).size(), 32U);
+  EXPECT_EQ(choose_rows(options).front().size(), 32U);
   options.layers = {"Mixtral-8x7B"};
   options.tokens = {4};
-  const auto rows = choose_rows(options);
+  const auto rows = choose_rows(options).front();
   ASSERT_EQ(rows.size(), 1U);
   EXPECT_EQ(rows[0].spec,
             (Spec{.experts = 8, .top_k = 2, .hidden = 4096, .intermediate = 14336, .dtype = DType::fp16}));
@@ -85,7 +85,7 @@ TEST_F(SuiteTest, RerunsRowsInAnotherFormatWithoutTheirRecordedTimes) {
   options.suite = MOEJIT_SUITE;
   options.model.fields = {{"weights", "mxfp4"}};
   options.as_weights = "NVFP4";
-  const auto rows = choose_rows(options);
+  const auto rows = choose_rows(options).front();
   ASSERT_EQ(rows.size(), 8U);
   EXPECT_EQ(rows[0].spec.weights, WeightFormat::nvfp4);
   EXPECT_TRUE(rows[0].distinct_experts);

@@ -115,7 +115,8 @@ TEST_F(TuneTest, AHistogramIsReadAsPeopleSaveIt) {
 }
 
 TEST(ModelSet, HasEachDistinctLayerOfEveryModelAndShardingThatWorks) {
-  cli::ModelSet models{.model = {}, .tp = {1, 2, 7}};
+  cli::ModelSet models;
+  models.tp = {1, 2, 7};
   models.model.names = {"qwen3-30b", "olmoe-1b-7b", "qwen3-30b"};
   const std::vector<cli::NamedSpec> layers = cli::distinct_layers(models);
   const auto named = [](const char* name) { return Field(&cli::NamedSpec::name, name); };
