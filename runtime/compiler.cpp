@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <future>
 #include <thread>
 
 #include "cache/key.hpp"
@@ -36,15 +37,27 @@ Settings with_serial_log(Settings settings) {
   return settings;
 }
 
-/// Starts `task(0)` to `task(count - 1)` in order. The task must not throw.
+/// NVRTC parses one source at a time, under a lock, and each takes longer than this. So threads that start this far
+/// apart lose nothing, and they queue in order: started together, the slowest kernel could be parsed last.
+constexpr std::chrono::milliseconds thread_spacing(15);
+
+/// Starts `task(0)` to `task(count - 1)` in order. Quick tasks, such as hits, need only one thread. None may throw.
 void on_all_cores(std::size_t count, const std::function<void(std::size_t)>& task) {
   std::atomic<std::size_t> next = 0;
+  std::promise<void> last_started;
+  const std::future<void> all_started = last_started.get_future();
   const auto work = [&] {
-    for (std::size_t index = next++; index < count; index = next++) task(index);
+    for (std::size_t index = next++; index < count; index = next++) {
+      if (index + 1 == count) last_started.set_value();
+      task(index);
+    }
   };
   std::vector<std::jthread> helpers;
   try {
-    for (std::size_t threads = std::min(count, usable_cores()); threads > 1; --threads) helpers.emplace_back(work);
+    for (std::size_t threads = std::min(count, usable_cores()); threads > 1; --threads) {
+      helpers.emplace_back(work);
+      if (all_started.wait_for(thread_spacing) == std::future_status::ready) break;
+    }
   } catch (const std::system_error&) {
     // A container may limit threads; those that started do all the work.
   }

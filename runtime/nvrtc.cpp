@@ -125,6 +125,8 @@ Cubin Nvrtc::compile(const Source& source, std::span<const std::string> options)
   for (const std::string& option : options) arguments.push_back(option.c_str());
   // From 12.9 NVRTC has a cache of its own, for which it starts the driver: that breaks a process that later forks.
   if (nvrtc.version >= 12090) arguments.push_back("--no-cache");
+  // Leaves out textures and the runtime API. The cubin is the same, and parsing, which threads do in turn, is shorter.
+  if (nvrtc.version >= 12040) arguments.push_back("--minimal");
   const nvrtcResult result = nvrtc.nvrtcCompileProgram(program, static_cast<int>(arguments.size()), arguments.data());
 
   const auto fetch = [&](auto get_size, auto get_bytes) {
