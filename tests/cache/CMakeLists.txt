@@ -1,1 +1,1 @@
-moejit_test(cache_tests unit SOURCES store_test.cpp USES moejit_cache)
+moejit_test(cache_tests unit SOURCES size_test.cpp store_test.cpp USES moejit_cache)

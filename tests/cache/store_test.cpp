@@ -52,6 +52,13 @@ TEST_F(StoreTest, ReturnsAnyBytesThatWerePublished) {
   EXPECT_THAT(warnings, IsEmpty());
 }
 
+TEST_F(StoreTest, ANewFileNeverReplacesAnother) {
+  EXPECT_TRUE(store.publish_new_file("file", "first"));
+  EXPECT_TRUE(store.publish_new_file("file", "second"));
+  EXPECT_THAT(files_under(root), ElementsAre(root / "file"));
+  EXPECT_EQ(contents_of(root / "file"), "first");
+}
+
 TEST_F(StoreTest, EveryCutAndEveryFlippedBitIsAMiss) {
   store.publish_entry("key", "payload");
   const fs::path file = files_under(root).at(0);
@@ -134,6 +141,8 @@ TEST_F(StoreTest, WithNoWritableLayerItWarnsOnce) {
 
 TEST_F(StoreTest, TheDefaultCacheIsPrivateOrUnused) {
   const Layers layers{.writable = root / "moejit", .must_be_private = true};
+  EXPECT_EQ(entry(open(layers), "key"), std::nullopt);
+  EXPECT_FALSE(fs::exists(root));
   EXPECT_TRUE(open(layers).publish_entry("key", "code"));
   EXPECT_EQ(fs::status(layers.writable).permissions() & fs::perms::all, fs::perms::owner_all);
   EXPECT_EQ(entry(open(layers), "key"), "code");

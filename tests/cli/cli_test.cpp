@@ -1,52 +1,7 @@
-// Runs the real program.
-#include <fmt/format.h>
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-#include <sys/wait.h>
-
-#include <fstream>
-#include <nlohmann/json.hpp>
-
-#include "tests/scratch_folder.hpp"
+#include "tests/cli/program.hpp"
 
 namespace moejit {
 namespace {
-
-using nlohmann::json;
-using testing::HasSubstr;
-
-const std::string small_layer = "--experts 8 --top-k 2 --hidden 128 --intermediate 128";
-
-class Cli : public testing::Test {
- protected:
-  struct Result {
-    int status;
-    std::string out;
-    std::string err;
-  };
-
-  /// In a folder of its own, with no MOEJIT_ variables.
-  Result run(const std::string& arguments) {
-    const std::string command =
-        fmt::format("cd '{}' && env -u MOEJIT_CACHE_PATH -u MOEJIT_NO_COMPILE -u MOEJIT_LOG '{}' >out 2>err {}",
-                    folder.path().string(), MOEJIT_PROGRAM, arguments);
-    const int status = std::system(command.c_str());
-    return {WEXITSTATUS(status), contents("out"), contents("err")};
-  }
-
-  json report(const std::string& arguments) {
-    const Result result = run(arguments + " --json");
-    EXPECT_EQ(result.status, 0) << result.err;
-    return json::parse(result.out);
-  }
-
-  ScratchFolder folder;
-
- private:
-  std::string contents(const std::string& name) {
-    return (std::ostringstream() << std::ifstream(folder.path() / name).rdbuf()).str();
-  }
-};
 
 TEST_F(Cli, DescribesAFolderWithEachValuesKey) {
   std::ofstream(folder.path() / "config.json") << R"({"model_type": "glm4_moe", "num_hidden_layers": 4,
