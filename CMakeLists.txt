@@ -13,10 +13,9 @@ if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 option(MOEJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+set(MOEJIT_TORCH_DIR "" CACHE PATH "An installed PyTorch's folder, to build the Python package against")
 
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(Threads REQUIRED)
+include(cmake/dependencies.cmake)
 
 # One folder's code as the static library moejit_NAME. Includes are written from the repository's root.
 function(moejit_module name)
@@ -27,7 +26,7 @@ function(moejit_module name)
   target_link_libraries(moejit_${name} PUBLIC ${module_USES})
 endfunction()
 
-foreach(folder codegen cache reference models runtime tuning importing ops api cli bench examples)
+foreach(folder codegen cache reference models runtime tuning importing ops api cli python bench examples)
   if(EXISTS "${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt")
     add_subdirectory(${folder})
   endif()

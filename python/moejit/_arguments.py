@@ -30,7 +30,7 @@ class Settings(TypedDict, total=False):
     """The Spec's fields, with the meanings and defaults of docs/spec.md.
 
     Sizes are read from the tensors. Only these cannot be: `top_k` for a call with logits; `experts` where a rank holds
-    the range from `first_expert` and gets ids; and the two widths of packed weights.
+    a range of them and gets logits; and the two widths of packed weights.
     """
 
     experts: int
@@ -95,6 +95,9 @@ def describe(arguments: Mapping[str, object]) -> tuple[list[Tensor], str]:
         if isinstance(value, Tensor):
             tensors.append(value)
             signature += name + ","
-        else:
-            signature += f"{name}={_DTYPE_NAMES.get(value, value)},"
+            continue
+        if torch.compiler.is_compiling() and isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+            # Each value has its own kernels, so the compiler must not keep it as a symbol.
+            value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+        signature += f"{name}={_DTYPE_NAMES.get(value, value)},"
     return tensors, signature

@@ -1,0 +1,126 @@
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <utility>
+
+#include "python/binding/call.hpp"
+
+namespace moejit::binding {
+namespace {
+
+std::optional<DType> translate(ScalarType dtype) {
+  switch (dtype) {
+    case ScalarType::BFloat16: return DType::bf16;
+    case ScalarType::Half: return DType::fp16;
+    case ScalarType::Float: return DType::fp32;
+    case ScalarType::Int:
+    case ScalarType::UInt32: return DType::int32;
+    case ScalarType::Long: return DType::int64;
+    case ScalarType::Float8_e4m3fn: return DType::e4m3;
+    case ScalarType::Char: return DType::int8;
+    case ScalarType::Byte:
+    case ScalarType::Bool:
+    case ScalarType::Float8_e8m0fnu:
+    case ScalarType::Float4_e2m1fn_x2: return DType::uint8;
+    default: return std::nullopt;
+  }
+}
+
+Tensor contiguous_like(const Tensor& tensor, std::span<const std::int64_t> shape) {
+  return moejit_contiguous(tensor.data, tensor.dtype, tensor.device, static_cast<int>(shape.size()), shape.data());
+}
+
+std::int64_t element_count(std::span<const std::int64_t> shape) {
+  return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
+}
+
+}  // namespace
+
+std::int32_t narrow(std::int64_t value) {
+  require(std::in_range<std::int32_t>(value), "a size or count is {}; it must fit in 32 bits", value);
+  return static_cast<std::int32_t>(value);
+}
+
+Tensor describe(const TorchTensor& tensor) {
+  const auto sizes = tensor.sizes();
+  const std::span shape(sizes.data(), sizes.size());
+  const ScalarType torch_dtype = tensor.scalar_type();
+  const std::optional<DType> dtype = translate(torch_dtype);
+  require(dtype.has_value(), "a tensor of shape {} has dtype {}, which no op of moejit takes; convert it", shape,
+          toString(torch_dtype));
+  require(sizes.size() <= MOEJIT_MAX_RANK, "a tensor has shape {}; no op of moejit takes more than 4 axes", shape);
+  require(tensor.is_cuda(), "a tensor of shape {} is not on a GPU; moejit runs only on CUDA tensors", shape);
+  Tensor result{.data = tensor.data_ptr(),
+                .dtype = static_cast<std::int32_t>(*dtype),
+                .device = tensor.get_device_index(),
+                .rank = std::max(static_cast<int>(sizes.size()), 1),
+                .shape = {1},
+                .strides = {1}};
+  std::ranges::copy(sizes, result.shape);
+  std::ranges::copy(tensor.strides(), result.strides);
+  return result;
+}
+
+Tensor describe(const MaybeTensor& tensor) { return tensor ? describe(*tensor) : Tensor{}; }
+
+std::span<const std::int64_t> shape_of(const Tensor& tensor) { return std::span(tensor.shape).first(tensor.rank); }
+
+std::int32_t axis_size(std::string_view name, const Tensor& tensor, int rank, int axis) {
+  require(tensor.rank == rank, "{} has shape {}; it must have {} axes", name, shape_of(tensor), rank);
+  return narrow(tensor.shape[axis]);
+}
+
+Tensor viewed(const Tensor& tensor, std::initializer_list<std::int64_t> shape) {
+  const Tensor dense = contiguous_like(tensor, shape_of(tensor));
+  bool possible = is_given(tensor) && element_count(shape) == element_count(shape_of(tensor));
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    possible &= tensor.shape[axis] == 1 || tensor.strides[axis] == dense.strides[axis];
+  }
+  return possible ? contiguous_like(tensor, shape) : tensor;
+}
+
+Tensor first_rows(Tensor tensor, std::int64_t rows) {
+  tensor.shape[0] = std::min(tensor.shape[0], rows);
+  return tensor;
+}
+
+TorchTensor allocate(int device, std::span<const std::int64_t> shape, ScalarType dtype) {
+  const Tensor dense = contiguous_like({}, shape);
+  const auto torch_dtype = torch::stable::detail::to<std::int32_t>(torch::stable::detail::from(dtype));
+  AtenTensorHandle handle = nullptr;
+  // This is several times quicker than torch::stable::empty, which finds its op by name.
+  const AOTITorchError error = aoti_torch_empty_strided(dense.rank, dense.shape, dense.strides, torch_dtype,
+                                                        aoti_torch_device_type_cuda(), device, &handle);
+  require(error == AOTI_TORCH_SUCCESS, "CUDA out of memory: PyTorch could not allocate {} {} on GPU {}",
+          toString(dtype), shape, device);
+  return TorchTensor(handle);
+}
+
+CUstream_st* current_stream(int device) {
+  // Not linked, so that the ops can be loaded and traced with a PyTorch that has no CUDA.
+  static const auto get_stream = reinterpret_cast<AOTITorchError (*)(std::int32_t, void**)>(
+      dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
+  void* stream = nullptr;
+  require(get_stream != nullptr && get_stream(device, &stream) == AOTI_TORCH_SUCCESS,
+          "PyTorch has no CUDA stream for GPU {}; install a PyTorch that is built for CUDA", device);
+  return static_cast<CUstream_st*>(stream);
+}
+
+MaybeTensor spread_scales(std::string_view name, const MaybeTensor& scales, std::int64_t experts, std::int64_t width,
+                          bool by_expert) {
+  if (!scales) return scales;
+  const std::int64_t count = scales->numel();
+  const bool whole = count == experts * width;
+  if (whole && scales->scalar_type() == ScalarType::Float && scales->is_contiguous()) return scales;
+  const std::int64_t shorter = by_expert ? experts : width;
+  require(whole || count == shorter, "{} has {} values; it must have {} x {}, or {}", name, count, experts, width,
+          shorter);
+  const std::array<std::int64_t, 2> shape = {whole || by_expert ? experts : 1, whole || !by_expert ? width : 1};
+  TorchTensor result = allocate(describe(*scales).device, {experts, width}, ScalarType::Float);
+  torch::stable::copy_(result, torch::stable::reshape(*scales, {shape.data(), shape.size()}));
+  return result;
+}
+
+}  // namespace moejit::binding
