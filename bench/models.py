@@ -13,10 +13,9 @@ import statistics
 import time
 from collections.abc import Callable
 
+import moejit.transformers
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, StaticCache
-
-import moejit.transformers
 
 CONTEXT = 64
 QWEN_3_5_35B = {

@@ -11,12 +11,11 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts  # noqa: E402
-from transformers.integrations.moe import use_experts_implementation  # noqa: E402
-from transformers.models.mixtral.modeling_mixtral import MixtralExperts  # noqa: E402
-
-import moejit.transformers  # noqa: E402, F401
-from moejit.transformers._recognise import activation_of  # noqa: E402
+import moejit.transformers  # noqa: F401
+from moejit.transformers._recognise import activation_of
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
+from transformers.integrations.moe import use_experts_implementation
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 E, K, H, WIDTH = 8, 2, 256, 128
 EXPERT_SIZES = {

@@ -14,13 +14,14 @@ if importlib.util.find_spec("vllm") is None:
     pytest.skip("vLLM is not installed", allow_module_level=True)
 
 import vllm_layers as layers  # Sets vLLM's environment, so it comes first.
+
+# isort: split
+from moejit.vllm_plugin import register
 from vllm.config import LoRAConfig
 from vllm.logger import _print_warning_once
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
-
-from moejit.vllm_plugin import register
 
 QUANTS = [None, "fp8", "compressed-tensors"]
 
@@ -48,6 +49,14 @@ def test_vllm_picks_the_method(config, quant):
     assert method_of(layers.build(config, quant, **options)) == "MoejitMethod"
 
 
+@pytest.mark.parametrize(
+    ("module", "name"), [("gpt_oss", "GptOssRoutedExperts"), ("transformers.moe", "TransformersRoutedExperts")]
+)
+def test_so_do_the_layers_that_only_load_differently(config, module, name):
+    kind = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
+    assert method_of(layers.build(config, routed_experts_cls=kind)) == "MoejitMethod"
+
+
 def test_it_is_off_unless_asked_for():
     program = "import sys, moejit.vllm_plugin as plugin; plugin.register(); assert 'vllm' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], env={**os.environ, "MOEJIT_VLLM": ""}, check=True)
@@ -62,6 +71,7 @@ def test_a_misspelt_switch_is_an_error(monkeypatch):
 @pytest.mark.parametrize(
     ("quant", "options", "reason"),
     [
+        (None, {"routed_experts_cls": type("Unknown", (RoutedExperts,), {})}, "its own Unknown"),
         (None, {"activation": "gelu"}, "no activation gelu"),
         (None, {"swiglu_limit": 5.0, "swiglu_beta": 1.0}, "beta 1.0"),
         (None, {"activation": "situ", "activation_situ_beta": 2.0}, "no activation situ"),

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe import (
     RoutedExperts,
     UnquantizedFusedMoEMethod,
 )
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8 import (  # noqa: E501
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8 import (
     CompressedTensorsW8A8Fp8MoEMethod,
 )
 from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
@@ -17,6 +17,8 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 from moejit import LayerArguments
 
 _FP8_SCALES = {Fp8MoEMethod: "weight_scale_inv", CompressedTensorsW8A8Fp8MoEMethod: "weight_scale"}
+# These two subclasses change only how checkpoints are read. Others add arithmetic, or reach into vLLM's kernels.
+_PLAIN_LAYERS = {"RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts"}
 
 
 class LeftToVllm(NotImplementedError):
@@ -30,6 +32,7 @@ def check_deployment(layer: RoutedExperts, config: VllmConfig) -> None:
     own_dispatch = parallel.use_all2all_kernels and not (parallel.use_ag_rs_all2all_kernels and moe.pcp_size == 1)
     gathers = moe.dp_size > 1 or moe.is_sequence_parallel
     obstacles = {
+        f"the model runs them in its own {type(layer).__name__}": type(layer).__name__ not in _PLAIN_LAYERS,
         f"the model configures them with its own {type(moe).__name__}": type(moe) is not FusedMoEConfig,
         f"the MoE backend was set to {moe.moe_backend}": moe.moe_backend != "auto",
         f"their dtype is {moe.in_dtype}": moe.in_dtype not in (torch.bfloat16, torch.float16),

@@ -1,4 +1,4 @@
-"""The layer that replaces vLLM's RoutedExperts, and the method that it picks."""
+"""The method that runs a vLLM layer's experts. Importing this module makes vLLM's MoE layers pick it."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -80,25 +80,27 @@ class MoejitMethod(FusedMoEMethodBase):
         )
 
 
-# compressed-tensors matches its targets against part of the class's name, so that must contain "RoutedExperts".
-@RoutedExperts.register_oot
-class MoejitRoutedExperts(RoutedExperts):
-    def _get_quant_method(
-        self, prefix: str, quant_config: QuantizationConfig | None, moe_config: FusedMoEConfig
-    ) -> FusedMoEMethodBase:
-        pick_own = partial(super()._get_quant_method, prefix, quant_config, moe_config)
-        # vLLM's methods search for a kernel when they are made. That is skipped where making one twice is harmless.
-        skip_search = quant_config is None or (
-            type(quant_config) is Fp8Config
-            and quant_config.store_dtype is None
-            and quant_config.online_quantization_config is None
-        )
-        with skip_checkpoint_backend_selection() if skip_search else nullcontext():
-            own = pick_own()
-        try:
-            method = MoejitMethod(self, own)
-        except LeftToVllm as reason:
-            logger.warning_once("moejit leaves MoE layers to vLLM's %s: %s", type(own).__name__, str(reason))
-            return pick_own() if skip_search else own
-        logger.info_once("moejit runs MoE layers in place of vLLM's %s", type(own).__name__)
-        return method
+def pick_method(
+    layer: RoutedExperts, prefix: str, quant_config: QuantizationConfig | None, moe_config: FusedMoEConfig
+) -> FusedMoEMethodBase:
+    pick_own = partial(_pick_as_vllm, layer, prefix, quant_config, moe_config)
+    # vLLM's methods search for a kernel when they are made. That is skipped where making one twice is harmless.
+    skip_search = quant_config is None or (
+        type(quant_config) is Fp8Config
+        and quant_config.store_dtype is None
+        and quant_config.online_quantization_config is None
+    )
+    with skip_checkpoint_backend_selection() if skip_search else nullcontext():
+        own = pick_own()
+    try:
+        method = MoejitMethod(layer, own)
+    except LeftToVllm as reason:
+        logger.warning_once("moejit leaves MoE layers to vLLM's %s: %s", type(own).__name__, str(reason))
+        return pick_own() if skip_search else own
+    logger.info_once("moejit runs MoE layers in place of vLLM's %s", type(own).__name__)
+    return method
+
+
+# vLLM's `register_oot` replaces one class by name, and so would miss the subclasses that many models build.
+_pick_as_vllm = RoutedExperts._get_quant_method
+RoutedExperts._get_quant_method = pick_method
