@@ -16,6 +16,15 @@ std::string plan_flags(const Spec& spec, int max_tokens) {
   return fmt::format("{} --max-tokens {} --no-extras", runtime::flags_of(spec), max_tokens);
 }
 
+/// What is built must load wherever this machine's NVRTC's cubins would, so a cached one from a newer NVRTC is a miss.
+int oldest_driver_to_serve(const runtime::Settings& settings, const codegen::Target& target) {
+  try {
+    return settings.no_compile ? 0 : runtime::Nvrtc(settings, target).version();
+  } catch (const Failure&) {
+    return 0;  // Only a miss needs NVRTC, and that says why there is none
+  }
+}
+
 /// A cache may have been given its records after it was built.
 runtime::Plan plan_or_defaults(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec,
                                int max_tokens, const runtime::Configs& configs) {
@@ -67,7 +76,7 @@ CacheBuilder::Batch& CacheBuilder::batch_for(const codegen::Target& target) {
     if (level == LogLevel::warning) last_warning_ = message;
     settings_.log(level, message);
   };
-  return batches_.emplace_back(std::move(settings), target);
+  return batches_.emplace_back(std::move(settings), target, oldest_driver_to_serve(settings_, target));
 }
 
 void CacheBuilder::add_plan(const Spec& spec, int max_tokens, const codegen::Target& target) {

@@ -41,7 +41,8 @@ class CacheBuilder {
 
  private:
   struct Batch {
-    Batch(runtime::Settings settings, const codegen::Target& target) : compiler(std::move(settings), target) {}
+    Batch(runtime::Settings settings, const codegen::Target& target, int driver_version)
+        : compiler(std::move(settings), target, driver_version) {}
     runtime::Compiler compiler;
     std::vector<runtime::Source> sources;
   };

@@ -37,10 +37,14 @@ template <class... Values>
   refuse("it is cut short, damaged or not a bundle ({}); copy or export it again", sign);
 }
 
-void check_limits(std::size_t files, std::uint64_t bytes) {
-  if (files <= max_bundle_files && bytes <= max_bundle_bytes) return;
-  refuse("a bundle may hold at most {} files and {} bytes, and this one has at least {} and {}; export fewer kernels",
-         max_bundle_files, max_bundle_bytes, files, bytes);
+void check_bytes(std::uint64_t bytes) {
+  if (bytes <= max_bundle_bytes) return;
+  refuse("a bundle may hold {} bytes, and this has at least {}; export fewer kernels", max_bundle_bytes, bytes);
+}
+
+void check_count(std::size_t files) {
+  if (files <= max_bundle_files) return;
+  refuse("a bundle may hold {} files, and this has at least {}; export fewer kernels", max_bundle_files, files);
 }
 
 std::string manifest_of(const Files& files) {
@@ -106,7 +110,7 @@ class TarReader {
   }
 
   void check(int status) const {
-    check_limits(0, inflated_);
+    check_bytes(inflated_);
     int zlib_status = Z_OK;
     gzerror(file_.get(), &zlib_status);
     if (zlib_status != Z_OK) refuse_damaged(zlib_status == Z_BUF_ERROR ? "it ends early" : "it cannot be unzipped");
@@ -124,7 +128,8 @@ class TarReader {
 std::string pack_bundle(const Files& files) {
   std::uint64_t total = 32 * member_overhead;  // The manifest, and the archive's end
   for (const auto& [name, bytes] : files) total += bytes.size() + member_overhead;
-  check_limits(files.size(), total);
+  check_bytes(total);
+  check_count(files.size());
 
   std::string packed;
   const std::unique_ptr<archive, decltype(&archive_write_free)> tar(archive_write_new(), archive_write_free);
@@ -155,13 +160,15 @@ std::string pack_bundle(const Files& files) {
 }
 
 Files read_bundle(const std::filesystem::path& path, const CheckFile& check) {
+  std::error_code unknown;  // Such as a pipe's size
+  if (const std::uintmax_t size = std::filesystem::file_size(path, unknown); !unknown) check_bytes(size);
   TarReader reader(path);
   const std::optional<Member> manifest = reader.next();
   if (!manifest || manifest->name != manifest_name) refuse_damaged("it does not start with a manifest");
   check_format(manifest->bytes);
   Files files;
   while (std::optional<Member> member = reader.next()) {
-    check_limits(files.size() + 1, 0);
+    check_count(files.size() + 1);
     check(member->name, member->bytes);
     if (!files.try_emplace(member->name, std::move(member->bytes)).second) {
       refuse_damaged(fmt::format("it has {:?} twice", member->name));

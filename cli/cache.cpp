@@ -42,6 +42,10 @@ std::vector<CacheFault> walk_cache(const std::vector<fs::path>& folders, const V
 }
 
 /// A mistyped folder must not pass for a sound, empty cache.
+void require_folder(const fs::path& folder) {
+  if (!fs::is_directory(folder)) throw Failure(Fault::io, "the cache {} is not a folder that exists", folder.native());
+}
+
 std::vector<fs::path> layers_to_read(const CacheOptions& options) {
   const runtime::Settings settings = cache_settings({.cache = options.cache});
   std::vector<fs::path> folders = cache::Store(settings.cache, settings.log).folders();
@@ -49,10 +53,7 @@ std::vector<fs::path> layers_to_read(const CacheOptions& options) {
   if (options.cache.empty() && !settings.cache.read_only.empty() && !fs::exists(settings.cache.writable)) {
     std::erase(folders, settings.cache.writable);
   }
-  for (const fs::path& folder : folders) {
-    if (!fs::is_directory(folder))
-      throw Failure(Fault::io, "the cache {} is not a folder that exists", folder.native());
-  }
+  for (const fs::path& folder : folders) require_folder(folder);
   return folders;
 }
 
@@ -149,7 +150,7 @@ int prune_cache(const CacheOptions& options) {
   const runtime::Settings settings = cache_settings({.cache = options.cache});
   const std::uint64_t limit = options.limit ? runtime::parse_limit("--limit", *options.limit) : settings.cache.limit;
   const fs::path folder = writable_folder(cache::Store(settings.cache, settings.log));
-  if (!fs::is_directory(folder)) throw Failure(Fault::io, "the cache {} is not a folder that exists", folder.native());
+  require_folder(folder);
   int damaged = 0;
   for (const std::string& name : cache_file_names(folder)) {
     const auto bytes = is_kernel_name(name) ? cache::read_file(folder / name) : std::nullopt;
@@ -191,8 +192,7 @@ int export_cache(const CacheOptions& options) {
   if (files.empty())
     throw Failure(Fault::io, "the cache is empty; fill it with `moejit build`, or name another with --cache");
   // Renaming would put a file in the place of a device, and a mistyped name should not cost the user a record.
-  if (fs::path(options.file).extension() == ".json" ||
-      (fs::exists(options.file) && !fs::is_regular_file(options.file))) {
+  if (is_json_name(options.file) || (fs::exists(options.file) && !fs::is_regular_file(options.file))) {
     throw Failure(Fault::invalid_argument, "the bundle's name is {}; name a file such as kernels.tar.gz", options.file);
   }
   const std::string bundle = cache::pack_bundle(files);

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 std::vector<fs::path> json_files_under(const fs::path& folder) {
   std::vector<fs::path> files;
   for (const fs::directory_entry& file : fs::recursive_directory_iterator(folder)) {
-    if (file.path().extension() == ".json" && !file.is_directory()) files.push_back(file.path());
+    if (is_json_name(file.path()) && !file.is_directory()) files.push_back(file.path());
   }
   std::ranges::sort(files);
   return files;
@@ -116,6 +116,8 @@ bool is_kernel_name(std::string_view name) {
   return cache::is_key(key) && cache::entry_name(key).native() == name;
 }
 
+bool is_json_name(const fs::path& path) { return models::lower_case(path.extension()) == ".json"; }
+
 std::string read_cache_file(const fs::path& path) {
   std::optional<std::string> bytes = cache::read_file(path);
   if (bytes) return std::move(*bytes);
@@ -146,7 +148,7 @@ void read_for_import(const fs::path& path, cache::Files& files) {
   const std::vector<fs::path> sources = fs::is_directory(path) ? json_files_under(path) : std::vector{path};
   for (const fs::path& source : sources) {
     try {
-      if (source.extension() == ".json") {
+      if (is_json_name(source)) {
         const std::string bytes = read_cache_file(source);
         add_for_import(files, tuning::check_record(bytes).file, bytes);
       } else {

@@ -19,6 +19,7 @@ namespace moejit::cli {
 /// The names of a cache's kernels and records, relative to it and sorted. Other files are left out.
 [[nodiscard]] std::vector<std::string> cache_file_names(const std::filesystem::path& folder);
 [[nodiscard]] bool is_kernel_name(std::string_view name);
+[[nodiscard]] bool is_json_name(const std::filesystem::path& path);
 
 /// Throws, with the reason alone.
 [[nodiscard]] std::string read_cache_file(const std::filesystem::path& path);

@@ -190,11 +190,13 @@ std::shared_ptr<Compiler::Slot> Compiler::slot_for(const std::string& key) {
 
 void Compiler::read_or_compile(const Source& source, const std::string& key, Slot& slot) {
   std::string why_missed = "is not in the cache, or is damaged there";
+  std::string preparation;
   const bool found = store_.find_entry(key, [&](std::string_view payload) {
     const StoredKernel cubin = stored_kernel(payload);
     if (!driver_accepts(driver_version_, cubin.compiler_version)) {
       why_missed = fmt::format("is cached from NVRTC {}, too new for a driver for CUDA {}",
                                version_text(cubin.compiler_version), version_text(driver_version_));
+      preparation = fmt::format("name an NVRTC {} in MOEJIT_NVRTC and ", driver_version_ / 1000);
       return false;
     }
     slot.cubin = std::make_shared<const Cubin>(Cubin{std::string(cubin.cubin), cubin.compiler_version, {}});
@@ -209,7 +211,8 @@ void Compiler::read_or_compile(const Source& source, const std::string& key, Slo
   try {
     require_nvrtc(fmt::format("kernel {} for {} (entry {}) {}", source.name, target_.arch(), key, why_missed));
   } catch (const Failure& failure) {
-    throw Failure(failure.fault(), "{}. To build it ahead of time, run `{}`", failure.what(), build_command(source));
+    throw Failure(failure.fault(), "{}. To build it ahead of time, {}run `{}`", failure.what(), preparation,
+                  build_command(source));
   }
   slot.cubin = std::make_shared<const Cubin>(nvrtc_->compile(source, options_));
   slot.wants_storing = true;

@@ -107,6 +107,8 @@ Nvrtc::Nvrtc(const Settings& settings, const codegen::Target& target, int driver
                 fmt::join(reasons, "; "));
 }
 
+int Nvrtc::version() const { return functions_->version; }
+
 Cubin Nvrtc::compile(const Source& source, std::span<const std::string> options) const {
   const Functions& nvrtc = *functions_;
   std::vector<const char*> header_names;

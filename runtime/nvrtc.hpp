@@ -36,6 +36,9 @@ class Nvrtc {
   /// From any thread. Throws a Failure with Fault::compile that holds the log.
   [[nodiscard]] Cubin compile(const Source& source, std::span<const std::string> options) const;
 
+  /// 1000 x major + 10 x minor
+  [[nodiscard]] int version() const;
+
  private:
   struct Functions;
   std::shared_ptr<const Functions> functions_;

@@ -124,6 +124,16 @@ TEST_F(Build, RecordsAloneSayWhatToBuild) {
   EXPECT_EQ(Plan(layer, options).config(4), tuned_config);
 }
 
+TEST_F(Build, AnOlderNvrtcReplacesKernelsTooNewForTheDriver) {
+  options.nvrtc = stand_in::library_path();
+  Options building = options;
+  building.no_compile = false;
+  const int kernels = build_cache(layer, "sm_90a", building).compiled;
+  stand_in::state().nvrtc_version = 12040;
+  EXPECT_EQ(build_cache(layer, "sm_90a", building).compiled, kernels);
+  EXPECT_EQ(Plan(layer, options).stats().cached, kernels);
+}
+
 TEST_F(Build, MakesRoomWithOtherKernelsOrSaysThatItCannot) {
   const std::string command = "build --arch sm_90a --max-tokens 1 --no-extras --cache cache " + small_layer;
   const int kernels = report(command)["compiled"];

@@ -92,6 +92,9 @@ TEST_F(CacheCommand, WhatIsRefusedLeavesTheCacheAsItWas) {
     EXPECT_EQ(result.status, 1) << reason;
     EXPECT_THAT(result.err, HasSubstr(reason));
   }
+  overwrite(root / "bad", whole);
+  fs::resize_file(root / "bad", cache::max_bundle_bytes + 1);
+  EXPECT_THAT(run("cache import --cache mine bad").err, HasSubstr("may hold 2000000000 bytes"));
   variables = "MOEJIT_CACHE_LIMIT=5k";
   EXPECT_THAT(run("cache import --cache mine bundle.tar.gz").err, HasSubstr("raise MOEJIT_CACHE_LIMIT"));
   variables = "";

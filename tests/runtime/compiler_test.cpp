@@ -177,7 +177,7 @@ TEST_F(CompilerTest, ACubinTooNewForTheDriverIsAMiss) {
   EXPECT_THAT(state().last_options, Contains("--no-cache"));
   driver_version = 12040;
   settings.no_compile = true;
-  EXPECT_THAT([&] { return cubin(first); }, fails_with("NVRTC 13.0", "CUDA 12.4"));
+  EXPECT_THAT([&] { return cubin(first); }, fails_with("NVRTC 13.0", "CUDA 12.4", "name an NVRTC 12"));
   settings.no_compile = false;
   state().nvrtc_version = 12040;
   EXPECT_EQ(cubin(first), first.text);
