@@ -15,11 +15,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 import _moejit
 import moejit
+import torch
+from torch import Tensor
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 256, 8, 2048, 512
 BLOCK, GROUP, UINT4B8 = 16, 128, 0x4000000100400
@@ -125,7 +124,8 @@ class CPlan:
 
 
 def time_layer(gate_up: Tensor, down: Tensor) -> None:
-    layer, plan = moejit.MoeLayer(gate_up, down, top_k=TOP_K), CPlan()
+    layer: Callable[..., Tensor] = moejit.MoeLayer(gate_up, down, top_k=TOP_K)
+    plan = CPlan()
     print(f"{'tokens':>6} {'host: MoeLayer':>15} {'fused_experts':>14} {'GPU: MoeLayer':>14} {'C ABI':>8}")
     for tokens in (1, 16, 256, 4096):
         x, output, workspace = floats(tokens, HIDDEN), floats(tokens, HIDDEN), plan.workspace(tokens)

@@ -6,6 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 build_dir=${MOEJIT_BUILD_DIR:-build}
 build_packages=(g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libxxhash-dev libfccp-dev
   libarchive-dev zlib1g-dev)
+test_packages=("${build_packages[@]}" libgtest-dev libgmock-dev libboost-context-dev binutils make pkg-config python3-venv)
 
 fail() {
   printf '%s\n' "$@" >&2
@@ -30,6 +31,15 @@ install_missing() {
   "${as_root[@]}" apt-get update -qq
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
+
+# Makes a virtual environment for the Python tests in the given folder. A second caller waits for the first.
+install_python_packages() (
+  mkdir -p "$1"
+  exec 9>"$1/lock"
+  flock 9
+  [[ -x $1/bin/pip ]] || python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile -r tests/python/requirements.txt
+)
 
 # Sets CUDA_HOME to a toolkit that has the driver's header, NVRTC's header and NVRTC. nvcc is not needed.
 find_cuda() {

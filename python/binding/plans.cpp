@@ -15,12 +15,13 @@ Options process_options;
 
 void configure(std::optional<std::int64_t> max_tokens, std::optional<bool> tune, std::optional<double> tune_seconds,
                std::optional<bool> no_compile, std::optional<bool> portable, std::optional<std::string> cache_dir,
-               std::optional<std::string> cache_path) {
+               std::optional<std::string> cache_path, std::optional<std::int64_t> cache_limit) {
   const std::scoped_lock lock(options_mutex);
   Options& options = process_options;
   const std::int64_t tokens = max_tokens.value_or(options.max_tokens);
   require(tokens >= 1 && tokens <= codegen::max_plan_tokens, "max_tokens is {}; it must be from 1 to {}", tokens,
           codegen::max_plan_tokens);
+  require(cache_limit.value_or(0) >= 0, "cache_limit is {}; give a number of bytes", cache_limit.value_or(0));
   options.max_tokens = static_cast<int>(tokens);
   options.tune_seconds = tune_seconds.value_or(options.tune_seconds);
   options.portable = portable.value_or(options.portable);
@@ -28,6 +29,7 @@ void configure(std::optional<std::int64_t> max_tokens, std::optional<bool> tune,
   if (no_compile) options.no_compile = no_compile;
   if (cache_dir) options.cache_dir = std::move(cache_dir);
   if (cache_path) options.cache_path = std::move(cache_path);
+  if (cache_limit) options.cache_limit = *cache_limit;
 }
 
 /// The smallest that serves `tokens`.
@@ -159,7 +161,7 @@ void run_sum(SumArgs& args, const TorchTensor& input, const TorchTensor& output)
 STABLE_TORCH_LIBRARY_FRAGMENT(moejit, library) {
   library.def(
       "configure(int? max_tokens, bool? tune, float? tune_seconds, bool? no_compile, bool? portable, str? cache_dir, "
-      "str? cache_path) -> ()");
+      "str? cache_path, int? cache_limit) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(moejit, CompositeExplicitAutograd, library) {

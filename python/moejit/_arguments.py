@@ -1,29 +1,10 @@
 """What describes a layer, and its translation into an op's signature."""
 
 from collections.abc import Mapping
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
-
-WeightFormat = Literal[
-    "native", "fp8_tensor", "fp8_channel", "fp8_block", "int8", "int8_w8a8", "int4", "mxfp4", "nvfp4"
-]
-Router = Literal[
-    "softmax",
-    "topk_then_softmax",
-    "softmax_group_max",
-    "sigmoid_grouped",
-    "sigmoid_bias",
-    "sqrtsoftplus",
-    "softmax_bias",
-    "sigmoid_on_input",
-    "gemma4",
-    "sparsemixer",
-]
-Activation = Literal[
-    "swiglu", "geglu_tanh", "swiglu_oai", "swiglu_clamp", "swiglu_step", "situ", "relu2", "gelu", "gelu_tanh", "silu"
-]
 
 
 class Settings(TypedDict, total=False):
@@ -38,21 +19,21 @@ class Settings(TypedDict, total=False):
     hidden: int
     intermediate: int
     shared_intermediate: int
-    weights: WeightFormat
-    router: Router
+    weights: str
+    router: str
     renormalize: bool
     routed_scale: float
     groups: int
     top_groups: int
     norm_floor: float
     jitter: float
-    activation: Activation
+    activation: str
     activation_limit: float
     activation_alpha: float
     interleaved: bool
     transposed: bool
     first_expert: int
-    layout: Literal["tokens", "sorted", "batched"]
+    layout: str
     batch_invariant: bool
     group_size: int
     zero_points: bool

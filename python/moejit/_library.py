@@ -2,9 +2,8 @@
 
 import os
 
-import torch
-
 import _moejit
+import torch
 
 _moejit.preload_nvrtc()
 torch.ops.load_library(str(_moejit.ROOT / "lib" / "libmoejit_torch.so"))
@@ -20,10 +19,11 @@ def configure(
     portable: bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_path: str | None = None,
+    cache_limit: int | None = None,
 ) -> None:
     """Sets options of docs/api.md for the plans that are made from now on. None leaves an option as it is.
 
     `max_tokens` is only what a first plan prepares for: a larger call makes a further plan.
     """
     folder = None if cache_dir is None else os.fspath(cache_dir)
-    ops.configure(max_tokens, tune, tune_seconds, no_compile, portable, folder, cache_path)
+    ops.configure(max_tokens, tune, tune_seconds, no_compile, portable, folder, cache_path, cache_limit)

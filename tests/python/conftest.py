@@ -1,9 +1,8 @@
 import os
 
+import moejit
 import pytest
 import torch
-
-import moejit
 
 
 def pytest_runtest_setup(item):

@@ -1,13 +1,12 @@
 """What the table of cases cannot say: chains of ops, Python wrappers and refusals."""
 
 import contracts as plain
+import moejit
 import pytest
 import torch
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH, build
 from cases_others import random_experts
 from cases_vllm import UINT4
-
-import moejit
 from moejit import enginex, ixformer
 
 

@@ -3,13 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import contracts as plain
+import moejit
 import pytest
 import torch
 from cases import EXPERTS, HIDDEN, TOKENS, TOP_K, WIDTH
 from cases_others import random_experts
 from contracts import QUANTISED, assert_rows_close, normal
-
-import moejit
 
 
 @pytest.fixture(autouse=True)
