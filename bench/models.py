@@ -45,15 +45,15 @@ def random_tokens(model: PreTrainedModel, batch: int, length: int) -> torch.Tens
     return torch.randint(model.config.vocab_size, (batch, length), device="cuda")
 
 
-def prefill_step(model: PreTrainedModel, length: int, _calls: int) -> Step:
-    tokens = random_tokens(model, 1, length)
+def prefill_step(model: PreTrainedModel, size: int, calls: int) -> Step:
+    tokens = random_tokens(model, 1, size)
     return lambda: model(tokens, use_cache=False, logits_to_keep=1)
 
 
-def decode_step(model: PreTrainedModel, batch: int, calls: int) -> Step:
+def decode_step(model: PreTrainedModel, size: int, calls: int) -> Step:
     cache = StaticCache(model.config, max_cache_len=CONTEXT + calls)
-    model(random_tokens(model, batch, CONTEXT), past_key_values=cache, logits_to_keep=1)
-    tokens = random_tokens(model, batch, 1)
+    model(random_tokens(model, size, CONTEXT), past_key_values=cache, logits_to_keep=1)
+    tokens = random_tokens(model, size, 1)
     return lambda: model(tokens, past_key_values=cache)
 
 

@@ -100,7 +100,7 @@ def row_errors(actual, expected):
     return ((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).flatten()
 
 
-@pytest.mark.parametrize(("module", "name"), experts_classes())
+@pytest.mark.parametrize(("module", "name"), list(experts_classes()))
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()
 def test_every_experts_class(module, name, device):

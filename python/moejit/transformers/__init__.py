@@ -49,7 +49,7 @@ def experts_forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tenso
     if gate_up.is_cpu:
         raise refusal(module, "its weights are on the CPU, not on a CUDA device")
     if module.has_bias:
-        arguments.update(gate_up_bias=getattr(module, first + "_bias"), down_bias=module.down_proj_bias)
+        arguments.update({"gate_up_bias": getattr(module, first + "_bias"), "down_bias": module.down_proj_bias})
     if module.is_transposed:
         arguments["transposed"] = True
     output = fused_experts(

@@ -5,7 +5,7 @@ Names cannot tell: gpt-oss's config says "silu", and `FP8Experts._apply_gate` ga
 
 import ctypes
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -102,4 +102,4 @@ def _remembered(address: int) -> tuple[tuple[str, Any], ...]:
 
 def activation_of(module: nn.Module) -> LayerArguments:
     """The settings under which a Spec computes what lies between the module's two projections, or else a refusal."""
-    return dict(_remembered(id(module)))
+    return cast(LayerArguments, dict(_remembered(id(module))))

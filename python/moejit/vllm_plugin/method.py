@@ -68,16 +68,14 @@ class MoejitMethod(FusedMoEMethodBase):
         shared_experts_input: Tensor | None,
     ) -> Tensor:
         """This rank's part of the routed sum. The runner runs the shared experts of a method with no `moe_kernel`."""
-        tensors: moejit.LayerArguments = {"expert_map": layer.expert_map}
+        arguments: moejit.LayerArguments = {**self.settings, "expert_map": layer.expert_map}
         if self.moe.has_bias:  # vLLM's loader zeroes the down bias on all ranks but one.
-            tensors.update(gate_up_bias=layer.w13_bias, down_bias=layer.w2_bias)
+            arguments.update({"gate_up_bias": layer.w13_bias, "down_bias": layer.w2_bias})
         if self.scales_name is not None:
-            tensors["gate_up_scales"] = getattr(layer, "w13_" + self.scales_name)
-            tensors["down_scales"] = getattr(layer, "w2_" + self.scales_name)
+            arguments["gate_up_scales"] = getattr(layer, "w13_" + self.scales_name)
+            arguments["down_scales"] = getattr(layer, "w2_" + self.scales_name)
         x, topk_weights, topk_ids = x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous()
-        return moejit.fused_experts(
-            x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids, **self.settings, **tensors
-        )
+        return moejit.fused_experts(x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids, **arguments)
 
 
 def pick_method(
