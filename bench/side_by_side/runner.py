@@ -77,6 +77,8 @@ class Contender:
         self.layer: Layer | None = None
         self.copies: list[Any] = []
         self.graphs: dict[str, Graph] = {}
+        self.calls: list[data.Call] = []
+        self.failures: list[str] = []
         torch.set_grad_enabled(False)
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured
 

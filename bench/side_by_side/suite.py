@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,8 +82,11 @@ def _row(line: Line) -> Row:
     if layer.top_k > layer.experts:
         raise ValueError(f"{layer_name(line)}: top_k is {layer.top_k}, but there are only {layer.experts} experts")
     tokens = _positive(line, "tokens")
-    expected = layer.experts * (1 - (1 - layer.top_k / layer.experts) ** tokens)
-    return Row(layer, tokens, float(line.get("distinct_experts") or 0) or expected, line)
+    if not (distinct := line.get("distinct_experts")):
+        return Row(layer, tokens, layer.experts * (1 - (1 - layer.top_k / layer.experts) ** tokens), line)
+    if not re.fullmatch(r"[1-9][0-9]*(\.[0-9]*)?", distinct):
+        raise ValueError(f"{layer_name(line)}: distinct_experts is '{distinct}'; give a number from 1, or nothing")
+    return Row(layer, tokens, float(distinct), line)
 
 
 def read_suite(path: Path) -> list[Row]:

@@ -80,7 +80,9 @@ def variants(row: Row) -> dict[str, Variant]:
     tactics = _tactics(row)
     precompile_kernels(tactics, SWIGLU, HOPPER)
     name = "{0.variant} {0.block_m}x{0.block_n} warps {0.warp_n} stages {0.stages} split {0.z_split}"
-    found = {name.format(tactic): functools.partial(_colonels, row.layer, tactic) for tactic in tactics}
+    found: dict[str, Variant] = {
+        name.format(tactic): functools.partial(_colonels, row.layer, tactic) for tactic in tactics
+    }
     if row.layer == MONOMOE_LAYER and row.tokens <= MONOMOE_TOKENS:
         found["monomoe"] = functools.partial(_monomoe, row.layer, monomoe.alloc_scratchpad(torch.device("cuda")))
     return found

@@ -33,6 +33,7 @@ WEIGHT_CONFIGS = {
 }
 FORMATS = tuple(WEIGHT_CONFIGS)
 
+NO_ACTIVATION: dict[str, Any] = {}
 SWIGLU = get_humming_activation(MoEActivation.SILU)
 
 
@@ -48,6 +49,7 @@ def _load(layer: Layer, projection: Projection, depth: int) -> HummingLayer:
             num_experts=layer.experts,
             torch_dtype=torch.bfloat16,
         )
+    assert projection.scales is not None
     scales = projection.scales.view(module.weight_scale.dtype)
     module.load_from_tensors({"weight": projection.values.view(torch.int32), "weight_scale": scales})
     module.transform()
@@ -76,7 +78,7 @@ def _indexed(layer: Layer, modules: list[HummingLayer], x: Tensor, logits: Tenso
     align = functools.cache(
         lambda height: moe_align_block_size(ids, height, layer.experts, ignore_invalid_experts=True)
     )
-    for module, processing, top_k in zip(modules, ({}, SWIGLU), (layer.top_k, 1)):
+    for module, processing, top_k in zip(modules, (NO_ACTIVATION, SWIGLU), (layer.top_k, 1)):
         height, settings = _settings(module.humming_config, ids.numel(), "indexed")
         blocks = dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), align(height)))
         x = _multiply(module, x, processing, top_k=top_k, **blocks, **settings)
@@ -97,7 +99,7 @@ def _grouped(
 
 
 def variants(row: Row) -> dict[str, Variant]:
-    found = {"indexed": functools.partial(_indexed, row.layer)}
+    found: dict[str, Variant] = {"indexed": functools.partial(_indexed, row.layer)}
     if row.rows_per_expert >= 8:  # With fewer, the copy into expert order cannot pay for itself
         experts = row.layer.experts
         found["grouped"] = functools.partial(

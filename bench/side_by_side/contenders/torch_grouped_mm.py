@@ -44,7 +44,7 @@ def _with_vllm_ops(layer: Layer, weights: list[Tensor], x: Tensor, logits: Tenso
 
 
 def variants(row: Row) -> dict[str, Variant]:
-    found = {"torch ops": functools.partial(_with_torch_ops, row.layer)}
+    found: dict[str, Variant] = {"torch ops": functools.partial(_with_torch_ops, row.layer)}
     if importlib.util.find_spec("vllm"):
         found["vllm ops"] = functools.partial(_with_vllm_ops, row.layer)
     return found

@@ -1,4 +1,4 @@
-"""vLLM's Marlin MoE, at the block height that it would choose and at the next one."""
+"""vLLM's Marlin MoE, at the block height that it would choose and at the one below."""
 
 import functools
 import types
@@ -40,10 +40,12 @@ def _pad_mxfp4(projection: Projection, parts: int, rows: int, depth: int) -> Pro
         padding = (0, columns - split.shape[3], 0, rows - split.shape[2])
         return torch.nn.functional.pad(split, padding, value=value).flatten(1, 2)
 
+    assert projection.scales is not None
     return Projection(pad(projection.values, depth // 2, 0), pad(projection.scales, depth // MXFP4_GROUP, 127))
 
 
 def _repack_int4(projection: Projection) -> Projection:
+    assert projection.scales is not None
     rows, depth = projection.values.shape[1], 2 * projection.values.shape[2]
     codes = ops.gptq_marlin_moe_repack(projection.values.view(torch.int32).mT.contiguous(), depth, rows, 4)
     return Projection(codes, marlin_moe_permute_scales(projection.scales.mT, depth, rows, INT4_GROUP))
@@ -91,5 +93,7 @@ def _run(layer: Layer, height: int, loaded: Loaded, x: Tensor, logits: Tensor) -
 
 
 def variants(row: Row) -> dict[str, Variant]:
-    roomy = [height for height in BLOCK_HEIGHTS if row.slots / row.layer.experts < 0.9 * height]
-    return {f"block {height}": functools.partial(_run, row.layer, height) for height in roomy[:2] or BLOCK_HEIGHTS[-1:]}
+    # vLLM takes the first height that an expert's rows fill to under 90%.
+    too_low = sum(row.slots / row.layer.experts >= 0.9 * height for height in BLOCK_HEIGHTS)
+    heights = BLOCK_HEIGHTS[: too_low + 1][-2:]
+    return {f"block {height}": functools.partial(_run, row.layer, height) for height in heights}

@@ -75,11 +75,13 @@ def _run(layer: Layer, tile: Tile, weights: Weights, x: Tensor, logits: Tensor) 
         )
         return output
 
-    gate_up = multiply(*(quantize(x) if fp8 else (x, None)), weights.gate_up, False).flatten(0, 1)
-    active = (
-        ops.silu_and_mul_per_block_quant(gate_up, FP8_BLOCK, torch.float8_e4m3fn) if fp8 else (swiglu(gate_up), None)
-    )
-    return sum_slots(multiply(*active, weights.down, True))
+    if not fp8:
+        active = swiglu(multiply(x, None, weights.gate_up, False).flatten(0, 1))
+        return sum_slots(multiply(active, None, weights.down, True))
+    rows, scales = quantize(x)
+    gate_up = multiply(rows, scales, weights.gate_up, False).flatten(0, 1)
+    rows, scales = ops.silu_and_mul_per_block_quant(gate_up, FP8_BLOCK, torch.float8_e4m3fn)
+    return sum_slots(multiply(rows, scales, weights.down, True))
 
 
 def _vllm_configs(row: Row) -> Iterator[dict[str, int]]:
