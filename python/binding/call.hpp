@@ -7,6 +7,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -50,6 +51,11 @@ void require(bool holds, fmt::format_string<Values...> message, Values&&... valu
   return allocate(device, std::span(shape), dtype);
 }
 
+/// The same memory without a tensor, which is quicker. It is freed before the kernels have run, and that is safe
+/// because the allocator hands it on only in this stream's order.
+using Workspace = std::unique_ptr<void, AOTITorchError (*)(void*)>;
+[[nodiscard]] Workspace allocate_workspace(int device, std::size_t bytes);
+
 [[nodiscard]] CUstream_st* current_stream(int device);
 
 /// The process's options, for a plan on this GPU.
@@ -78,11 +84,8 @@ void run_sort(OpKind kind, const Spec& spec, SortArgs& args, const TorchTensor& 
   const int device = args.ids.device;
   const Op& op = kept_op(kind, spec, device);
   args.workspace_bytes = op.workspace_bytes(ids.numel());
-  MaybeTensor workspace;
-  if (args.workspace_bytes > 0) {
-    workspace = allocate(device, {static_cast<std::int64_t>(args.workspace_bytes)}, ScalarType::Byte);
-    args.workspace = workspace->data_ptr();
-  }
+  const Workspace workspace = allocate_workspace(device, args.workspace_bytes);
+  args.workspace = workspace.get();
   op.run(args, current_stream(device));
 }
 

@@ -100,9 +100,8 @@ void run_plan(const Spec& spec, Args& args) {
   const int tokens = narrow(args.input.shape[0] * (spec.layout == Layout::batched ? args.input.shape[1] : 1));
   const Plan& plan = kept_plan(spec, device, tokens);
   args.workspace_bytes = plan.workspace_bytes(tokens);
-  // Freed before the kernels have run, which is safe: the allocator hands it on only in this stream's order.
-  const TorchTensor workspace = allocate(device, {static_cast<std::int64_t>(args.workspace_bytes)}, ScalarType::Byte);
-  args.workspace = workspace.data_ptr();
+  const Workspace workspace = allocate_workspace(device, args.workspace_bytes);
+  args.workspace = workspace.get();
   plan.run(args, current_stream(device));
 }
 

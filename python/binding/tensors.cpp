@@ -1,4 +1,5 @@
 #include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
 
 #include <algorithm>
 #include <array>
@@ -34,6 +35,14 @@ Tensor contiguous_like(const Tensor& tensor, std::span<const std::int64_t> shape
 
 std::int64_t element_count(std::span<const std::int64_t> shape) {
   return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
+}
+
+/// These are not linked, so that the ops can be loaded and traced with a PyTorch that has no CUDA.
+template <class... Parameters>
+auto cuda_shim(const char* name) {
+  void* function = dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), name);
+  require(function != nullptr, "this PyTorch has no {}; install one that is built for CUDA", name);
+  return reinterpret_cast<AOTITorchError (*)(Parameters...)>(function);
 }
 
 }  // namespace
@@ -98,13 +107,22 @@ TorchTensor allocate(int device, std::span<const std::int64_t> shape, ScalarType
   return TorchTensor(handle);
 }
 
+Workspace allocate_workspace(int device, std::size_t bytes) {
+  static const auto take = cuda_shim<std::uint64_t, void**>("aoti_torch_cuda_caching_allocator_raw_alloc");
+  static const auto give_back = cuda_shim<void*>("aoti_torch_cuda_caching_allocator_raw_delete");
+  void* memory = nullptr;
+  if (bytes > 0) {
+    const torch::stable::accelerator::DeviceGuard guard(device);
+    require(take(bytes, &memory) == AOTI_TORCH_SUCCESS,
+            "CUDA out of memory: PyTorch could not allocate a workspace of {} bytes on GPU {}", bytes, device);
+  }
+  return {memory, give_back};
+}
+
 CUstream_st* current_stream(int device) {
-  // Not linked, so that the ops can be loaded and traced with a PyTorch that has no CUDA.
-  static const auto get_stream = reinterpret_cast<AOTITorchError (*)(std::int32_t, void**)>(
-      dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
+  static const auto get_stream = cuda_shim<std::int32_t, void**>("aoti_torch_get_current_cuda_stream");
   void* stream = nullptr;
-  require(get_stream != nullptr && get_stream(device, &stream) == AOTI_TORCH_SUCCESS,
-          "PyTorch has no CUDA stream for GPU {}; install a PyTorch that is built for CUDA", device);
+  TORCH_ERROR_CODE_CHECK(get_stream(device, &stream));
   return static_cast<CUstream_st*>(stream);
 }
 

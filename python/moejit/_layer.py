@@ -1,6 +1,6 @@
 """The fused layer, as a module and as a function. Every line here is paid for in each eager call."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,23 +13,41 @@ _layer = ops.layer.default
 _layer_out = ops.layer_out.default
 
 
+_NO_BACKWARD = "moejit is for inference and has no gradients; train with another implementation"
+
+
+@torch.library.custom_op("moejit::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: Tensor, like: Tensor) -> Tensor:
+    raise NotImplementedError(_NO_BACKWARD)
+
+
+_refuse_gradient.register_fake(lambda gradient, like: torch.empty_like(like))
+
+
 class _WithoutBackward(torch.autograd.Function):
+    """The backward pass fails when it is run, not when it is traced: many callers leave gradients on but never ask."""
+
     @staticmethod
     def forward(context: Any, signature: str, x: Tensor, *tensors: Tensor) -> Tensor:
+        context.save_for_backward(x, *tensors)
         return _layer(x, tensors, signature)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError("moejit is for inference and has no gradients; call it under torch.no_grad()")
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.compiler.is_compiling():
+            raise NotImplementedError(_NO_BACKWARD)
+        inputs = context.saved_tensors
+        return None, *(_refuse_gradient(gradient, like) if like.is_floating_point() else None for like in inputs)
 
 
 def _run(x: Tensor, tensors: list[Tensor], signature: str, outputs: list[Tensor] | None) -> Tensor:
     if torch.is_grad_enabled():
         for tensor in (x, *tensors):
             if tensor.requires_grad:
-                if outputs is None:
-                    return _WithoutBackward.apply(signature, x, *tensors)
-                raise NotImplementedError("moejit has no gradients; with `out`, call it under torch.no_grad()")
+                if outputs is not None:
+                    raise NotImplementedError("moejit has no gradients; with `out`, call it under torch.no_grad()")
+                # The compiler refuses a Function that gets one tensor twice, as when x is the residual.
+                return _WithoutBackward.apply(signature, x.view_as(x), *tensors)
     if outputs is None:
         return _layer(x, tensors, signature)
     _layer_out(x, tensors, outputs, signature)
@@ -74,7 +92,7 @@ class MoeLayer(torch.nn.Module):
         `chosen_weights` [T, k] receive the router's choice. `out` may be the residual but not `x`, and an 8-bit `x`
         needs it.
         """
-        inputs: list[Any] = list(self._buffers.values())
+        inputs: list[Any] = [*self._buffers.values()]
         signature = self.signature
         if logits is not None:
             inputs.append(logits)

@@ -14,7 +14,6 @@ from contracts import QUANTISED, assert_rows_close, normal
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.manual_seed(0)
-    torch.compiler.reset()
 
 
 def on(device, *tensors):
@@ -154,6 +153,7 @@ def test_imported_weights_run_and_a_bad_checkpoint_harms_no_other():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_both_forms_trace_whole(dynamic):
+    torch.compiler.reset()
     x, gate_up, down, weights, ids = on("meta", *random_experts())
     layer = moejit.MoeLayer(gate_up, down, top_k=TOP_K, activation="swiglu_clamp", activation_limit=10.0)
 
@@ -186,6 +186,19 @@ def test_gradients_are_a_clear_error():
         result.sum().backward()
     with pytest.raises(NotImplementedError, match="no gradients"):
         moejit.fused_experts(x, *others, out=torch.empty_like(x))
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_compiled_call_refuses_gradients_only_when_asked_for_them(device):
+    x, *others = on(device, *random_experts())
+    compiled = torch.compile(
+        lambda x: moejit.fused_experts(x, *others, residual=x), fullgraph=True, backend="aot_eager"
+    )
+    result = compiled(x.requires_grad_())
+    assert result.requires_grad
+    if device == "cuda":
+        with pytest.raises(NotImplementedError, match="no gradients"):
+            result.sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 @pytest.fixture(params=BUILDERS)
 def case(request):
-    torch.compiler.reset()
     return build(request.param)
 
 
@@ -31,6 +30,7 @@ def check(case, arguments, result):
 
 def compiled(case, backend):
     op = case.op
+    torch.compiler.reset()
     return torch.compile(lambda *arguments: op(*arguments), fullgraph=True, backend=backend)
 
 
@@ -53,18 +53,25 @@ def test_refuses_cpu_tensors(case):
 
 
 @pytest.mark.gpu
-def test_on_the_gpu(case, monkeypatch):
+def test_meets_its_contract_captured_and_eager(case):
     """The first call is captured, so that it also makes its plan there."""
     arguments, graph = case.arguments_on("cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = case.op(*arguments)
     graph.replay()
     check(case, arguments, result)
+    arguments = case.arguments_on("cuda")
+    check(case, arguments, case.op.overloadpacket(*arguments))
 
-    for function in (case.op.overloadpacket, compiled(case, "inductor")):
-        arguments = case.arguments_on("cuda")
-        check(case, arguments, function(*arguments))
 
+@pytest.mark.gpu
+def test_meets_its_contract_compiled(case):
+    arguments = case.arguments_on("cuda")
+    check(case, arguments, compiled(case, "inductor")(*arguments))
+
+
+@pytest.mark.gpu
+def test_passes_opcheck(case, monkeypatch):
     # opcheck looks for writes with allclose, which does not take 8-bit floats.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
