@@ -17,6 +17,7 @@ class Chooser {
   Chooser(const Spec& spec, const Target& target, int tokens, std::size_t wanted)
       : spec_(spec), target_(target), tokens_(tokens), wanted_(wanted) {
     if (tokens <= tokens_best_left_unsorted()) offer_few();
+    if (spec.gemm_only && leaves_wide_tiles_idle()) offer_narrow_stream();
     offer_wgmma();
     if (configs_.empty() && target.has_wgmma() && !spec.weight_only) offer_few();
     offer_stream();
@@ -58,6 +59,18 @@ class Chooser {
     return spec_.weights == WeightFormat::native ? 8 : 4;
   }
 
+  /// A GEMM alone has no few-token kernels, and a handful of experts make too few wide tiles for the SMs.
+  [[nodiscard]] bool leaves_wide_tiles_idle() const {
+    const int experts = std::min(tokens_ * spec_.top_k, local_experts(spec_));
+    return busy_rows() <= 16 &&
+           experts * ceil_div(spec_.intermediate, spec_.weights == WeightFormat::native ? 128 : 256) < 100;
+  }
+
+  void offer_narrow_stream() {
+    const Tile tile{64, spec_.weights == WeightFormat::native ? 128 : 256, 4, 2};
+    offer({Family::stream, 16, tile, tile});
+  }
+
   void offer_few() {
     const int tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens_)));
     std::vector<Tile> ups{{16, 128, 2, 8}, {16, 128, 1, 16}, {16, 128, 1, 8}, {16, 256, 1, 4}};
@@ -91,11 +104,31 @@ class Chooser {
   }
 
   /// A packed stage holds few bytes, so it takes all the stages that fit to keep memory busy.
-  void offer_deepest_wgmma_tile(int tokens, bool copies = false, int resident_blocks = 1) {
-    for (int stages = 16; stages > 1; --stages) {
-      const Config config = wgmma_config(tokens, 256, stages, copies);
+  void offer_packed_wgmma_tile(int tokens, int depth, bool copies = false, int resident_blocks = 1) {
+    for (int stages = 16; stages > 2; --stages) {
+      const Tile tile{256, depth, stages, 8};
+      const Config config{Family::wgmma, tokens, tile, tile, copies};
       if (resident_wgmma_blocks(spec_, target_, config) == resident_blocks && offer(config)) return;
     }
+  }
+
+  void offer_packed_wgmma(bool copy_pays) {
+    // Two slices in a stage halve the barriers and let decoding overlap, but an odd slice at the end is paid for twice.
+    const bool odd_slices = ceil_div(spec_.hidden, 64) % 2 != 0;
+    for (const int tokens : {16, 32, 48, 96}) {
+      if (busy_rows() > tokens + 1 || tokens > std::max(32.0, 2 * busy_rows())) continue;
+      // Few experts make few, long jobs, and two of those on one SM leave others idle.
+      if (local_experts(spec_) >= 32) offer_packed_wgmma_tile(tokens, odd_slices ? 64 : 128, false, 2);
+      offer_packed_wgmma_tile(tokens, 128);
+      offer_packed_wgmma_tile(tokens, 64);
+    }
+    if (copy_pays) offer_packed_wgmma_tile(160, 64, true);
+    // wna16's rows have only 32 bytes in a slice.
+    if (spec_.weight_layout == WeightLayout::wna16) offer_packed_wgmma_tile(144, 128);
+    if (spec_.layout != Layout::tokens) offer_packed_wgmma_tile(160, 64);
+    offer_packed_wgmma_tile(144, 64);
+    offer_packed_wgmma_tile(160, 64, true);
+    offer_packed_wgmma_tile(96, 128);
   }
 
   /// While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
@@ -108,16 +141,7 @@ class Chooser {
       if (busy_rows() <= 32) offer(wgmma_config(32, 256, 5));
       for (const bool copies : {false, true}) offer(wgmma_config(128, 256, 4, copies));
     } else if (is_packed(spec_)) {
-      for (const int tokens : {16, 32, 48, 96}) {
-        if (busy_rows() > tokens + 1 || tokens > std::max(32.0, 2 * busy_rows())) continue;
-        // Few experts make few, long jobs, and two of those on one SM leave others idle.
-        if (local_experts(spec_) >= 32) offer_deepest_wgmma_tile(tokens, false, 2);
-        offer_deepest_wgmma_tile(tokens);
-      }
-      if (copy_pays) offer_deepest_wgmma_tile(160, true);
-      if (spec_.layout != Layout::tokens) offer_deepest_wgmma_tile(160);
-      offer_deepest_wgmma_tile(spec_.weight_layout == WeightLayout::own ? 144 : 128);
-      offer_deepest_wgmma_tile(160, true);
+      offer_packed_wgmma(copy_pays);
     } else {
       if (busy_rows() <= 32) offer(wgmma_config(32, 128, 6));
       if (busy_rows() <= 96) offer(wgmma_config(96, 128, 7));

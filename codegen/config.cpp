@@ -77,7 +77,6 @@ Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& confi
   // Registers bound it: beside the sums, 8-bit weights need a block's product and packed ones their fragments.
   const int most_tokens = is_bytewise(spec)                                             ? 128
                           : !is_packed(spec)                                            ? 176
-                          : spec.weight_layout != WeightLayout::own                     ? 128
                           : spec.layout != Layout::tokens || copies_input(spec, config) ? 160
                                                                                         : 144;
   if (!is_multiple_in(config.tokens, 16, most_tokens))
@@ -85,7 +84,9 @@ Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& confi
   if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.stages < 2 || tile.stages > 16) {
     return "rows must be 128 or 256, with a warp for each 32 and 2-16 stages";
   }
-  if (tile.depth != (is_bytewise(spec) ? 128 : 64)) return "the depth must be 128 bytes of tokens";
+  if (tile.depth != (is_bytewise(spec) ? 128 : 64) && !(is_packed(spec) && tile.depth == 128)) {
+    return "the depth must be 128 bytes of tokens, or with packed weights twice that";
+  }
   if (is_bytewise(spec) && is_gated(spec) && !spec.gemm_only && tile.rows < 256)
     return "a tile must make all 128 columns of a scale";
   return {};

@@ -15,8 +15,8 @@ inline constexpr std::size_t workspace_alignment = 16;
 /// Enough for any config and any token count up to `tokens`. It is 0 for no tokens.
 [[nodiscard]] std::size_t workspace_bytes(const Spec& spec, int tokens);
 
-/// A tiled four-dimensional map of 16-bit elements, innermost dimension first, with the 128-byte swizzle, unit element
-/// strides and zeros outside the tensor. It is unused when `base` is null.
+/// A tiled four-dimensional map of 16-bit elements, innermost dimension first, with the swizzle that is as wide as its
+/// box, unit element strides and zeros outside the tensor. It is unused when `base` is null.
 struct TensorMapShape {
   const void* base = nullptr;
   std::array<std::uint64_t, 4> sizes{};

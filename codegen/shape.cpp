@@ -79,10 +79,15 @@ Shape stream_shape(bool up, const Spec& spec, const Target& target, const Config
   return shape;
 }
 
+/// Lines of 128 bytes that a token has in a stage.
+int wgmma_slices(const Spec& spec, const Config& config) { return config.up.depth / (is_bytewise(spec) ? 128 : 64); }
+
 int wgmma_bytes(const Spec& spec, const Config& config, int jobs) {
   const Tile& tile = config.up;
   const int scale_bytes = is_bytewise(spec) ? 4 * (config.tokens + tile.rows / 64) : 0;
-  const int ring_bytes = tile.stages * aligned(tile_bytes(spec, tile) + 128 * config.tokens + scale_bytes, 1024);
+  const int ring_bytes =
+      tile.stages *
+      aligned(tile_bytes(spec, tile) + 128 * wgmma_slices(spec, config) * config.tokens + scale_bytes, 1024);
   const int bytes =
       ring_bytes + tile.warps * staging_bytes + 16 * tile.stages + 32 + jobs * (48 + config.tokens * sorted_row_bytes);
   // Padded stages align the whole struct to 1 KB.
@@ -94,9 +99,11 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
   while (jobs > 2 && wgmma_bytes(spec, config, jobs) > target.shared_bytes()) --jobs;
   Shape shape = gemm_shape(config.up, config.tokens, 128 + 32 * config.up.warps, wgmma_bytes(spec, config, jobs));
   shape.resident_blocks = resident_wgmma_blocks(spec, target, config);
-  shape.constants.insert(
-      shape.constants.end(),
-      {{"jobs", jobs}, {"resident_blocks", shape.resident_blocks}, {"copies_input", copies_input(spec, config)}});
+  shape.constants.insert(shape.constants.end(), {{"jobs", jobs},
+                                                 {"slices", wgmma_slices(spec, config)},
+                                                 {"box_rows", token_box_rows(config)},
+                                                 {"resident_blocks", shape.resident_blocks},
+                                                 {"copies_input", copies_input(spec, config)}});
   return shape;
 }
 

@@ -1,6 +1,7 @@
 // A kernel's block: its threads, its shared memory, and the constants of its generated `Shape` struct.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -34,6 +35,9 @@ struct Shape {
 [[nodiscard]] std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens);
 
 [[nodiscard]] Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& config);
+
+/// One thread takes over 100 cycles to issue a TMA copy, so a wgmma stage's tokens come in at most two.
+[[nodiscard]] constexpr int token_box_rows(const Config& config) { return std::max(config.tokens / 2, 16); }
 
 /// Warps that divide a stream tile's tokens; the others divide its rows.
 [[nodiscard]] constexpr int token_warps(const Config& config) { return config.tokens > 64 ? 2 : 1; }

@@ -34,6 +34,7 @@ class WgmmaWriter {
   [[nodiscard]] std::string definition() const {
     std::vector<std::string> lines{
         fmt::format("{{ .reg .b64 a0, a1, b; .reg .pred accumulate; mov.b64 b, %{};", input_)};
+    if (loops()) lines.emplace_back(".reg .u32 left; mov.u32 left, 4;");
     // 8-bit products always start afresh, but ptxas may serialise the instructions if it knows so.
     lines.push_back(bytes_ ? fmt::format("setp.lt.s32 accumulate, %{}, 0;", input_ + 1)
                            : fmt::format("setp.ne.b32 accumulate, %{}, 0;", input_ + 2));
@@ -47,8 +48,9 @@ class WgmmaWriter {
       targets.resize(tokens / 16, fmt::format("n{}", tokens));
       add_width(widths, tokens);
     }
-    lines.push_back(
-        fmt::format("widths: .branchtargets {}; brx.idx.uni %{}, widths;", fmt::join(targets, ", "), input_ + 1));
+    if (targets.front() != targets.back())
+      lines.push_back(
+          fmt::format("widths: .branchtargets {}; brx.idx.uni %{}, widths;", fmt::join(targets, ", "), input_ + 1));
     lines.insert(lines.end(), widths.begin(), widths.end());
     lines.emplace_back("done: }");
 
@@ -64,18 +66,32 @@ class WgmmaWriter {
  private:
   [[nodiscard]] int blocks() const { return bytes_ ? 1 : 2; }
 
+  /// ptxas takes long over each instruction with many sums. Those run long too, which hides a loop over the four steps.
+  /// Each step then commits a group of its own, so a wait for all but one group still covers the stage before.
+  [[nodiscard]] bool loops() const { return !bytes_ && !packed_ && most_tokens_ > 128; }
+
   /// A stage's lines of 128 bytes take four instructions, each 32 bytes, or 2 descriptor units, further on.
   void add_width(std::vector<std::string>& lines, int tokens) const {
-    lines.push_back(fmt::format("n{}: wgmma.fence.sync.aligned;", tokens));
     const std::string weights_step = bytes_ ? "2" : fmt::format("%{}", input_ + 6);
-    for (int step = 0; step < 4; ++step) {
-      if (step > 0) lines.emplace_back("add.u64 b, b, 2;");
-      for (int block = 0; block < blocks(); ++block) {
-        if (step > 0 && !packed_) lines.push_back(fmt::format("add.u64 a{0}, a{0}, {1};", block, weights_step));
-        lines.push_back(instruction(tokens, step, block));
+    const auto advance = [&] {
+      lines.emplace_back("add.u64 b, b, 2;");
+      for (int block = 0; !packed_ && block < blocks(); ++block) {
+        lines.push_back(fmt::format("add.u64 a{0}, a{0}, {1};", block, weights_step));
       }
+    };
+    lines.push_back(
+        fmt::format("n{}: {}wgmma.fence.sync.aligned;", tokens, loops() ? R"(.pragma \"nounroll\"; )" : ""));
+    for (int step = 0; step < (loops() ? 1 : 4); ++step) {
+      if (step > 0) advance();
+      for (int block = 0; block < blocks(); ++block) lines.push_back(instruction(tokens, step, block));
     }
-    lines.emplace_back("wgmma.commit_group.sync.aligned; bra.uni done;");
+    lines.emplace_back("wgmma.commit_group.sync.aligned;");
+    if (loops()) {
+      advance();
+      lines.push_back(
+          fmt::format("sub.u32 left, left, 1; setp.ne.u32 accumulate, left, 0; @accumulate bra.uni n{};", tokens));
+    }
+    lines.emplace_back("bra.uni done;");
   }
 
   [[nodiscard]] std::string instruction(int tokens, int step, int block) const {

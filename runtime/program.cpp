@@ -11,13 +11,15 @@ static_assert(sizeof(device::TensorMap) == sizeof(CUtensorMap) && alignof(device
 
 void encode(const codegen::TensorMapShape& shape, device::TensorMap& map) {
   constexpr std::array<cuuint32_t, 4> element_strides = {1, 1, 1, 1};
+  const CUtensorMapSwizzle swizzle = shape.box[0] == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : shape.box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                          : CU_TENSOR_MAP_SWIZZLE_32B;
   // FLOAT_OOB_FILL_NONE is the fill with zeros.
   check(driver().cuTensorMapEncodeTiled(
             reinterpret_cast<CUtensorMap*>(&map),
             shape.packed ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.sizes.size(),
             const_cast<void*>(shape.base), shape.sizes.data(), shape.stride_bytes.data(), shape.box.data(),
-            element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-            shape.packed ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+            element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, shape.packed ? CU_TENSOR_MAP_SWIZZLE_NONE : swizzle,
             shape.fetches_line_pairs ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing the weights for TMA");

@@ -102,12 +102,12 @@ class FewGemm {
     ptx::wait_for_previous_kernel();
     MOEJIT_UNROLL
     for (int stage = 0; stage < stages; ++stage) copy_tokens(warp_index() + stage * warps, stage);
+    float results[2] = {sum_of(addends, 0), sum_of(addends, 1)};
     multiply();
 
     if (!mine.exists) return;
-    float results[2];
     MOEJIT_UNROLL
-    for (int i = 0; i < 2; ++i) results[i] = sum_of(addends, i) + total(mine.token, mine.column % tile_columns + i);
+    for (int i = 0; i < 2; ++i) results[i] += total(mine.token, mine.column % tile_columns + i);
     store_pair(args_.output.data + mine.token * args_.output.stride + mine.column, results);
   }
 
@@ -286,10 +286,10 @@ class FewGemm {
     float sum = 0.0F;
     MOEJIT_UNROLL
     for (int warp = 0; warp < warps; ++warp) sum += shared_.of_warp[warp].sums[token][row];
-    return sum;
+    return G::sum_gain * sum;
   }
 
-  /// Pairs of columns. They are loaded before the wait and first used at the end, so nothing waits for them.
+  /// Pairs of columns. They are loaded before the wait, and added up while the activations are on their way.
   struct Addends {
     u32 residual;
     u32 biases[Layer::top_k];

@@ -3,6 +3,7 @@
 
 #include "parts/layer.hpp"
 #include "parts/slot_sum.hpp"
+#include "ptx/copy.hpp"
 
 namespace moejit::device {
 
@@ -31,6 +32,14 @@ MOEJIT_DEVICE void sum(const Params& params) {
   const SlotSum total(reinterpret_cast<const Part*>(params.scratch.slot_rows + column), chunks, rows,
                       [](int) { return 1.0F; });
   *reinterpret_cast<Part*>(args.output.data + token * args.output.stride + column) = total.finish(residual);
+
+  if constexpr (keeps_slot_rows_in_l2<Layer>) {
+    ptx::sync_warp();
+    MOEJIT_UNROLL
+    for (const i64 row : rows) {
+      if (row >= 0 && column % 64 == 0) ptx::discard_line(params.scratch.slot_rows + row * Layer::hidden + column);
+    }
+  }
 }
 
 }  // namespace moejit::device

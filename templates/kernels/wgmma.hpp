@@ -37,10 +37,8 @@ class WgmmaLayer {
         shared.queue.schedule(params);
       } else if (warp >= 2) {
         if (ptx::thread_index() < 64 + token_threads) fetch_tokens(params, maps, shared.queue, ring);
-      } else if constexpr (foreign) {
-        copy_weights(params.args, shared.queue, ring);
-      } else if (lane_index() == 0) {
-        fetch_weights(maps, shared.queue, ring);
+      } else if (lane_index() < weight_threads) {
+        fetch_weights(params.args, maps, shared.queue, ring);
       }
     } else {
       if constexpr (multiplying_warps > 4) ptx::grow_registers<(all_registers - feeding_registers) / 2>();
@@ -106,7 +104,7 @@ class WgmmaLayer {
     if (offset + piece <= bytes) ptx::prefetch_run_to_l2(static_cast<const u8*>(args.gate_up) + offset, piece);
   }
 
-  static MOEJIT_DEVICE void fetch_weights(const TensorMaps& maps, Queue& queue, Ring ring) {
+  static MOEJIT_DEVICE void fetch_weights(const Args& args, const TensorMaps& maps, Queue& queue, Ring ring) {
     queue.for_each([&](const Job& job, auto /*position*/) {
       WeightOrigin origin;
       with_gemm(job, [&]<class G>(G /*gemm*/) {
@@ -119,31 +117,21 @@ class WgmmaLayer {
                   Layer::transposed && !window.shared,
                   ptx::l2_policy(job.tile.is_only_tile != 0)};
       });
-      fill_weights(job, queue, ring, [&](auto& weights, int k) { weights.fetch(origin, k, ring.filling()); });
+      const int steps = steps_of(job);
+      const bool issues = !foreign || lane_index() == 0;
+      MOEJIT_NO_UNROLL
+      for (int step = 0; step < steps; ++step, ring.position.advance()) {
+        if (issues && step == larger(steps - Shape::stages, 0)) queue.ask_for_next();
+        auto& weights = ring.wait_until_empty().weights;
+        if constexpr (foreign) {
+          weights.template copy_terms<32>(args.group_terms, origin.matrix, job.position.weight_tile,
+                                          step * Shape::depth, origin.policy);
+          ptx::arrive_after_copies(ring.filling());
+        }
+        if (issues) weights.fetch(origin, step * Shape::depth, ring.filling());
+      }
     });
-  }
-
-  /// A foreign layout's scales lie in pieces that are too small for TMA.
-  static MOEJIT_DEVICE void copy_weights(const Args& args, Queue& queue, Ring ring) {
-    queue.for_each([&](const Job& job, auto /*position*/) {
-      const u64 policy = ptx::l2_policy(job.tile.is_only_tile != 0);
-      fill_weights(job, queue, ring, [&](auto& weights, int k) {
-        weights.template copy<32, void>(args, job.tile.expert, job.position.weight_tile, k, policy);
-        ptx::arrive_after_copies(ring.filling());
-        if (lane_index() == 0) ptx::arrive(ring.filling());
-      });
-    });
-    finish_copies();
-  }
-
-  template <class Fill>
-  static MOEJIT_DEVICE void fill_weights(const Job& job, Queue& queue, Ring& ring, Fill fill) {
-    const int steps = steps_of(job);
-    MOEJIT_NO_UNROLL
-    for (int step = 0; step < steps; ++step, ring.position.advance()) {
-      if (step == larger(steps - Shape::stages, 0) && (!foreign || lane_index() == 0)) queue.ask_for_next();
-      fill(ring.wait_until_empty().weights, step * Shape::depth);
-    }
+    if constexpr (foreign) finish_copies();
   }
 
   /// A thread must not exit with copies in flight.
@@ -166,12 +154,14 @@ class WgmmaLayer {
             return line < job.tile.rows ? token_of<Layer>(queue.rows(position)[line].slot) : -1;
           };
           constexpr int width = Up::depth / (quantizes ? 2 : 1);
-          const RowGather<Shape::tokens, 64, token_threads, width> gather(
+          const RowGather<Shape::tokens, 64, token_threads, width, 64 * Shape::slices> gather(
               quantizes && !reads_callers_bytes ? Rows{reinterpret_cast<u16*>(params.scratch.input_bytes), width}
                                                 : params.args.input,
               token_at);
           return for_each_stage(job, [&](Stage& stage, int step) {
-            gather.copy(stage.tokens, 64 * step);
+            MOEJIT_UNROLL
+            for (int slice = 0; slice < Shape::slices; ++slice)
+              gather.copy(stage.tokens[slice], 64 * (Shape::slices * step + slice));
             if constexpr (quantizes) {
               fetch_scales<Up>(params, job, stage, step, token_at);
               if (issues) ptx::arrive(ring.filling());
@@ -184,15 +174,17 @@ class WgmmaLayer {
         Queue::wait_for_activations(params, job);
         ptx::fence_async_proxy_global();
       }
-      const int boxes = ceil_div(job.tile.rows, 16);
+      const int boxes = Shape::slices * ceil_div(job.tile.rows, Shape::box_rows);
       const TensorMap* map = &maps.maps[up ? TensorMaps::sorted_input : TensorMaps::activations];
       for_each_stage(job, [&](Stage& stage, int step) {
         if (issues) {
-          ptx::arrive_expecting(ring.filling(), boxes * int{sizeof(SharedTile<16, 64>)});
+          ptx::arrive_expecting(ring.filling(), boxes * int{sizeof(SharedTile<Shape::box_rows, 64>)});
           MOEJIT_NO_UNROLL
           for (int box = 0; box < boxes; ++box) {
-            ptx::copy_box(stage.tokens.at(16 * box, 0), map, 64 * step, job.tile.first_row + 16 * box, 0, 0,
-                          ring.filling(), ptx::l2_policy(false));
+            const int slice = box % Shape::slices;
+            const int line = box / Shape::slices * Shape::box_rows;
+            ptx::copy_box(stage.tokens[slice].at(line, 0), map, 64 * (Shape::slices * step + slice),
+                          job.tile.first_row + line, 0, 0, ring.filling(), ptx::l2_policy(false));
           }
         }
         if constexpr (quantizes) {

@@ -41,13 +41,6 @@ MOEJIT_DEVICE Shared& shared_as() {
   return *reinterpret_cast<Shared*>(ptx::shared_memory());
 }
 
-/// Every lane gets the same bits.
-MOEJIT_DEVICE float warp_sum(float value) {
-  MOEJIT_UNROLL
-  for (int distance = 16; distance > 0; distance /= 2) value += ptx::shuffle(value, lane_index() ^ distance);
-  return value;
-}
-
 template <Type T>
 MOEJIT_DEVICE float element_of(u32 pair, int index) {
   return ptx::widen<T>(static_cast<u16>(pair >> (16 * index)));

@@ -89,18 +89,48 @@ struct GroupScale {
   }
 };
 
+/// bf16 must round an integer times its scale. Where a token meets too few columns for those errors to average out,
+/// the weights are multiplied a second time, as what the rounding lost.
+template <class Layer>
+constexpr int terms_of = packing_of<Layer>.is_integer() && Layer::dtype == Type::bf16 && !Layer::gemm_only && Layer::top_k * Layer::intermediate < 512 ? 2 : 1;
+
+/// The pair of int4 weights under `Mask`, which covers the low or the high four bits of each half's first byte.
+/// `zeros` has a zero point in each half, and `scales` a scale.
+template <class Layer, u32 Mask>
+MOEJIT_DEVICE u32 int4_weights(u32 codes, u32 zeros, u32 scales, int term) {
+  using P = Pairs<Layer::dtype>;
+  // A high code counts sixteenfold.
+  constexpr auto evened = [](int exponent) { return P::power_of_two(exponent) - (Mask >> 7 & 0x10001) * (4 << P::mantissa_bits); };
+  const GroupScale<Layer> scale = GroupScale<Layer>::of(scales);
+  const u32 negated_zeros = ((Layer::zero_points ? zeros : P::both(8)) * 0x11 & Mask) | P::signs;
+  if constexpr (!P::bf16) {
+    const u32 value = ptx::fma_pairs<Layer::dtype>(ptx::mask_or(codes, Mask, P::integer_base), evened(0), negated_zeros | evened(P::mantissa_bits));
+    return scale.times(value, term);
+  } else {
+    // As it stands, the byte is a bf16 that counts in steps of 2^-133.
+    constexpr u32 lift = evened(133 - decoding_shift<Layer>);
+    const GroupScale<Layer> lifted{P::multiply(scale.high, lift), P::multiply(scale.low, lift)};
+    if (Layer::zero_points || GroupScale<Layer>::split || terms_of<Layer> > 1) return lifted.times(P::add(codes & Mask, negated_zeros), term);
+    // Eight times a scale is exact, so one FMA does it all.
+    return ptx::fma_pairs<Layer::dtype>(codes & Mask, lifted.high, P::multiply(scale.high, P::power_of_two(3 - decoding_shift<Layer>) | P::signs));
+  }
+}
+
+/// A pair of mxfp4 weights, from what `from_e2m1` and `from_e8m0` give.
+template <class Layer>
+MOEJIT_DEVICE u32 mxfp4_weights(u32 tiny, u32 scales) {
+  using P = Pairs<Layer::dtype>;
+  constexpr u32 lift = P::power_of_two(P::bias - 1 - decoding_shift<Layer>);
+  return P::bf16 ? P::multiply(tiny, P::multiply(scales, lift)) : P::multiply(P::multiply(tiny, lift), scales);
+}
+
 /// One unit of a packed matrix, in shared memory.
 template <class Layer>
 class PackedUnit {
  public:
   static constexpr Packing packing = packing_of<Layer>;
 
-  /// bf16 must round an integer times its scale. Where a token meets too few columns for those errors to average out,
-  /// the unit is multiplied a second time, as what the rounding lost.
-  static constexpr int terms = packing.is_integer() && Layer::dtype == Type::bf16 && !Layer::gemm_only &&
-                                       Layer::top_k * Layer::intermediate < 512
-                                   ? 2
-                                   : 1;
+  static constexpr int terms = terms_of<Layer>;
 
   /// This lane's fragments for the unit's four steps of 16. Registers 0 and 2 are row lane / 4, and 1 and 3 that + 8.
   MOEJIT_DEVICE void decode(u32 (&a)[4][4], int term) const {
@@ -110,17 +140,11 @@ class PackedUnit {
     const auto scales = lane_part<2 * groups * packing.scale_bytes()>(packing.scale_offset(0, 0));
     const auto zeros = lane_part<2 * groups>(packing.zero_points ? packing.zero_offset(0, 0) : 0);
     MOEJIT_UNROLL
-    for (int group = 0; group < groups; ++group) {
-      MOEJIT_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        const Scale scale = scale_of(scales, group, row);
-        const u32 zero = negated_zero(static_cast<u8>(zeros >> 8 * (2 * group + row)));
-        MOEJIT_UNROLL
-        for (int step = 4 / groups * group; step < 4 / groups * (group + 1); ++step) {
-          a[step][row] = scale.times(value_of(codes, step, row, zero), term);
-          a[step][row + 2] = scale.times(value_of(codes, step, row + 2, zero), term);
-        }
-      }
+    for (int i = 0; i < 16; ++i) {
+      const int step = i / 4;
+      const int group = step * groups / 4;
+      const u32 zero = P::both(static_cast<u8>(zeros >> 8 * (2 * group + i % 2)));
+      a[step][i % 4] = weights_of(codes, step, i % 4, zero, static_cast<u32>(scales >> 16 * packing.scale_bytes() * group), term);
     }
   }
 
@@ -128,7 +152,6 @@ class PackedUnit {
   using P = Pairs<Layer::dtype>;
   static constexpr WeightFormat format = Layer::weights;
   static constexpr int groups = packing.groups();
-  using Scale = GroupScale<Layer>;
 
   /// The `Bytes` that serve this lane's two rows, in one load.
   template <int Bytes>
@@ -139,36 +162,25 @@ class PackedUnit {
     return *reinterpret_cast<const u64*>(first);
   }
 
-  static MOEJIT_DEVICE Scale scale_of(u64 scales, int group, int row) {
-    const auto rows = static_cast<u32>(scales >> 16 * packing.scale_bytes() * group);
-    if constexpr (format == WeightFormat::nvfp4) {
-      // As much of the codes' missing 2^(bias - 1) as fits beside a scale of 448.
-      return {P::spread(P::multiply(P::from_e4m3(rows), P::power_of_two(P::bias - 8)), row)};
-    } else if constexpr (format == WeightFormat::mxfp4) {
-      return {P::from_e8m0(rows, row)};
-    } else {
-      return Scale::of(P::spread(rows, row));
-    }
-  }
-
-  /// What is added to a decoded integer.
-  static MOEJIT_DEVICE u32 negated_zero(u8 stored) {
-    if constexpr (format == WeightFormat::int4)
-      return P::both(packing.zero_points ? stored : 8) | P::integer_base | P::signs;
-    return P::from_int8(P::both(stored)) ^ P::signs;
-  }
-
-  static MOEJIT_DEVICE u32 value_of(const Chunk* codes, int step, int fragment, u32 zero) {
+  /// `scales` has those of the lane's two rows. The compiler shares the work on them among the fragments.
+  static MOEJIT_DEVICE u32 weights_of(const Chunk* codes, int step, int fragment, u32 zeros, u32 scales, int term) {
+    const int row = fragment % 2;
+    const u32 word = format == WeightFormat::int8 ? codes[step / 2].pairs[step % 2 * 2 + fragment / 2] : codes[0].pairs[step];
     if constexpr (format == WeightFormat::int8) {
-      const u32 value = P::from_int8(codes[step / 2].pairs[step % 2 * 2 + fragment / 2] >> 8 * (fragment % 2));
-      return packing.zero_points ? P::add(value, zero) : value;
+      u32 value = P::from_int8(word >> 8 * row);
+      if constexpr (packing.zero_points) value = P::add(value, P::from_int8(zeros) ^ P::signs);
+      return GroupScale<Layer>::of(P::spread(scales, row)).times(value, term);
+    } else if constexpr (format == WeightFormat::int4) {
+      const u32 byte = word >> 8 * (fragment / 2);
+      return row == 0 ? int4_weights<Layer, 0x000F000F>(byte, zeros, P::spread(scales, 0), term)
+                      : int4_weights<Layer, 0x00F000F0>(byte, zeros, P::spread(scales, 1), term);
+    } else if constexpr (format == WeightFormat::mxfp4) {
+      return mxfp4_weights<Layer>(P::from_e2m1(word, fragment), P::from_e8m0(scales, row));
+    } else {
+      // As much of the codes' missing 2^(bias - 1) as fits beside a scale of 448.
+      const u32 lifted = P::multiply(P::from_e4m3(scales), P::power_of_two(P::bias - 8));
+      return P::multiply(P::from_e2m1(word, fragment), P::spread(lifted, row));
     }
-    const u32 word = codes[0].pairs[step];
-    if constexpr (format == WeightFormat::int4) {
-      return P::add(ptx::mask_or(word >> 4 * fragment, P::both(15), P::integer_base), zero);
-    }
-    const u32 tiny = P::from_e2m1(word, fragment);
-    return format == WeightFormat::mxfp4 ? P::multiply(tiny, P::power_of_two(P::bias - 1)) : tiny;
   }
 
   Chunk chunks_[packing.unit_bytes() / 16];

@@ -79,7 +79,11 @@ class Epilogue {
         const Chunk chunk = *staging.at(8 * i + lane / 4, lane % 4);
         if (token + 8 * i >= lines_left) continue;
         const int line = Layer::gemm_only ? rows[first_line + token + 8 * i].slot : token + 8 * i;
-        if (line >= 0) *reinterpret_cast<Chunk*>(output + line * stride) = chunk;
+        if constexpr (!G::up && keeps_slot_rows_in_l2<Layer>) {
+          ptx::store_kept_in_l2(output + line * stride, chunk.pairs);
+        } else if (line >= 0) {
+          *reinterpret_cast<Chunk*>(output + line * stride) = chunk;
+        }
       }
     }
   }
@@ -106,13 +110,13 @@ class Epilogue {
       MOEJIT_UNROLL
       for (int group = 0; group < 4; ++group) {
         if (G::row_scaled) sums[group] *= scales_[group];
-        if (G::up) sums[group] *= factor;
+        if (G::up || G::biased) sums[group] *= G::up ? G::sum_gain * factor : G::sum_gain;
         if (G::biased) sums[group] += bias_[group];
       }
       MOEJIT_UNROLL
       for (int group = 0; group < groups_out; ++group) {
         results[group][i] =
-            G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) * smoothing_[group] : sums[group] * factor;
+            G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) * smoothing_[group] : sums[group] * (G::biased ? factor : G::sum_gain * factor);
         if (Layer::gemm_only) results[group][i] *= weight;
       }
     }

@@ -1,5 +1,5 @@
-// Stages of quantised weights that another library laid out, read in place. Like a packed tile, each is filled by
-// cp.async and read as the fragments of 16 rows by 64 of K. Their integer codes are unsigned.
+// Stages of quantised weights that another library laid out, read in place. Like a packed tile, each is read as
+// the fragments of 16 rows by 64 of K. Their codes come by cp.async or TMA, and the terms of their groups by cp.async. Their integer codes are unsigned.
 #pragma once
 
 #include "parts/decode.hpp"
@@ -22,7 +22,6 @@ class ForeignTile {
   static constexpr int group_size = packing.group_depth() > 0 ? packing.group_depth() : G::depth;
   static constexpr int groups = G::depth / group_size;
   static constexpr int tile_groups = groups > 1 ? ceil_div(Depth, group_size) : 1;
-  static constexpr u32 middle = P::both(1 << (bits - 1));
 
   static constexpr u32 tile_group(u32 k) { return tile_groups > 1 ? k / group_size : 0; }
 
@@ -36,23 +35,24 @@ class ForeignTile {
     }
   }
 
-  /// Each half of `codes` and `zeros` has its field at the bottom, and each half of `scales` is one scale.
+  /// Each half of `codes` has its code in the first byte, where `Mask` says for 4 bits. Each half of `zeros` has a zero
+  /// point at the bottom, and each half of `scales` is one scale.
+  template <u32 Mask>
   static MOEJIT_DEVICE u32 dequantize(u32 codes, u32 zeros, u32 scales) {
-    // vLLM has folded into its scales what these small floats lack, except for mxfp4.
-    if constexpr (Layer::weights == WeightFormat::fp8_group)
+    if constexpr (Layer::weights == WeightFormat::int4) {
+      return int4_weights<Layer, Mask>(codes, zeros & P::both(15), scales, 0);
+    } else if constexpr (Layer::weights == WeightFormat::int8) {
+      u32 value = P::from_int8(codes ^ P::both(128));
+      if constexpr (Layer::zero_points) value = P::add(value, P::from_int8(zeros ^ P::both(128)) ^ P::signs);
+      return GroupScale<Layer>::of(scales).times(value, 0);
+    } else if constexpr (Layer::weights == WeightFormat::fp8_group) {
+      // Here and for nvfp4, vLLM has folded the exponent's correction into its scales.
       return P::multiply(P::template tiny_from_e4m3<2>(codes), scales);
-    if constexpr (packing.scale_bytes() == 1) {
-      const u32 tiny = P::from_e2m1(ptx::mask_or(codes << 12, P::signs, codes << 6 & P::both(0x1C0)), 0);
-      return P::multiply(Layer::weights == WeightFormat::mxfp4 ? P::multiply(tiny, P::power_of_two(P::bias - 1)) : tiny,
-                         scales);
+    } else {
+      constexpr int place = Mask & 1 ? 0 : 4;
+      const u32 tiny = P::from_e2m1(ptx::mask_or(codes << (12 - place), P::signs, codes << (6 - place) & P::both(0x1C0)), 0);
+      return Layer::weights == WeightFormat::mxfp4 ? mxfp4_weights<Layer>(tiny, scales) : P::multiply(tiny, scales);
     }
-    const auto exact = [](u32 fields) {
-      return bits == 4 ? ptx::mask_or(fields, P::both(15), P::integer_base) : P::from_int8(fields ^ middle);
-    };
-    u32 value = exact(codes);
-    if constexpr (Layer::zero_points) value = P::add(value, exact(zeros) ^ P::signs);
-    if constexpr (!Layer::zero_points && bits == 4) value = P::add(value, middle | P::integer_base | P::signs);
-    return GroupScale<Layer>::of(scales).times(value, 0);
   }
 };
 
@@ -65,30 +65,22 @@ class MarlinTile : public ForeignTile<G, Depth> {
   static_assert(Rows % 64 == 0);
 
  public:
+  Chunk codes[Depth / 16][Rows * bits / 8];
+
   template <int Threads, class S>
   MOEJIT_DEVICE void copy(const Args& args, int expert, int weight_tile, int first_k, u64 policy) {
-    const int first_column = weight_tile * Rows;
-    // Each array is [E, lines, N] with `column_bits` for a column of a line.
-    const auto copy_lines = [&]<int Lines, int Chunks>(Chunk(&to)[Lines][Chunks], const void* array, int lines,
-                                                       int first_line) {
-      constexpr int column_bits = 128 * Chunks / Rows;
-      constexpr i64 line_bytes = i64{G::columns} * column_bits / 8;
-      const u8* first = static_cast<const u8*>(array) + (i64{expert} * lines + first_line) * line_bytes +
-                        first_column * column_bits / 8;
-      Base::template share<Threads, Lines * Chunks>([&](u32 i) {
-        const bool inside = (G::columns % Rows == 0 || first_column + i % Chunks * 128 / column_bits < G::columns) &&
-                            (G::depth % Depth == 0 || first_line + static_cast<int>(i / Chunks) < lines);
-        ptx::copy_async<false>(&to[0][0] + i % Threads, i / Threads * Threads * 16,
-                               first + (i / Chunks * line_bytes + i % Chunks * 16), inside, policy);
-      });
-    };
-    copy_lines(codes_, args.gate_up, G::depth / 16, first_k / 16);
-    const GroupTerms& all = args.group_terms;
+    copy_lines<Threads, G::depth / 16>(codes, args.gate_up, expert, weight_tile, first_k / 16, policy);
+    copy_terms<Threads>(args.group_terms, expert, weight_tile, first_k, policy);
+  }
+
+  template <int Threads>
+  MOEJIT_DEVICE void copy_terms(const GroupTerms& all, int expert, int weight_tile, int first_k, u64 policy) {
+    const int first_group = first_k / Base::group_size;
     if constexpr (Layer::indexed_groups) {
-      if (ptx::thread_index() % Threads == 0) origin_ = {all, expert, first_column, first_k};
+      if (ptx::thread_index() % Threads == 0) origin_ = {all, expert, weight_tile * Rows, first_k};
     } else {
-      copy_lines(scales_, all.scales, groups, first_k / Base::group_size);
-      if constexpr (Layer::zero_points) copy_lines(zeros_, all.zeros, groups, first_k / Base::group_size);
+      copy_lines<Threads, groups>(scales_, all.scales, expert, weight_tile, first_group, policy);
+      if constexpr (Layer::zero_points) copy_lines<Threads, groups>(zeros_, all.zeros, expert, weight_tile, first_group, policy);
     }
   }
 
@@ -103,19 +95,19 @@ class MarlinTile : public ForeignTile<G, Depth> {
       };
       const u32 k = first_k + 16 * step;
       const Words words =
-          reinterpret_cast<const Words*>(codes_[k / 16])[first_row / 64 * 64 + 2 * lane + first_row / 32 % 2];
+          reinterpret_cast<const Words*>(codes[k / 16])[first_row / 64 * 64 + 2 * lane + first_row / 32 % 2];
       MOEJIT_UNROLL
       for (u32 fragment = 0; fragment < 4; ++fragment) {
         const u32 lower = fragment % 2;
         const u32 later = fragment / 2;
         const u32 block = first_row / 16 % 2;
-        const u32 codes =
-            bits == 4 ? words.of[block] >> 4 * (2 * lower + later) : words.of[2 * block + lower] >> 8 * later;
+        const u32 pair =
+            bits == 4 ? words.of[block] >> 8 * lower : words.of[2 * block + lower] >> 8 * later;
         const u32 row = first_row + 8 * lower + lane / 4;
         const Terms terms = Layer::indexed_groups
                                 ? indexed_terms(row, k + 8 * later + 2 * (lane % 4))
                                 : terms_in(scales_[Base::tile_group(k)], zeros_[Base::tile_group(k)], row, groups == 1);
-        a[step][fragment] = Base::dequantize(codes, terms.zeros, terms.scales);
+        a[step][fragment] = later == 0 ? Base::template dequantize<0x000F000F>(pair, terms.zeros, terms.scales) : Base::template dequantize<0x00F000F0>(pair, terms.zeros, terms.scales);
       }
     }
   }
@@ -125,6 +117,19 @@ class MarlinTile : public ForeignTile<G, Depth> {
     u32 scales;
     u32 zeros;
   };
+
+  /// From an array of [E, AllLines, N].
+  template <int Threads, int AllLines, int Lines, int Chunks>
+  static MOEJIT_DEVICE void copy_lines(Chunk (&to)[Lines][Chunks], const void* array, int expert, int weight_tile, int first_line, u64 policy) {
+    constexpr int column_bits = 128 * Chunks / Rows;
+    constexpr i64 line_bytes = i64{G::columns} * column_bits / 8;
+    const u8* first = static_cast<const u8*>(array) + (i64{expert} * AllLines + first_line) * line_bytes + weight_tile * Chunks * 16;
+    Base::template share<Threads, Lines * Chunks>([&](u32 i) {
+      const bool inside = (G::columns % Rows == 0 || weight_tile * Rows + i % Chunks * 128 / column_bits < G::columns) &&
+                          (G::depth % Depth == 0 || first_line + static_cast<int>(i / Chunks) < AllLines);
+      ptx::copy_async<false>(&to[0][0] + i % Threads, i / Threads * Threads * 16, first + (i / Chunks * line_bytes + i % Chunks * 16), inside, policy);
+    });
+  }
 
   /// One column's scale and zero, twice each, from a group's line of them.
   static MOEJIT_DEVICE Terms terms_in(const void* scales, const void* zeros, u32 column, bool only_group) {
@@ -171,7 +176,6 @@ class MarlinTile : public ForeignTile<G, Depth> {
     int expert, column, k;
   };
 
-  Chunk codes_[Depth / 16][Rows * bits / 8];
   Chunk scales_[tile_groups][Rows * Base::packing.scale_bytes() / 16];
   Chunk zeros_[tile_groups][Layer::zero_points ? Rows * bits / 128 : 1];
   Origin origin_;
@@ -189,31 +193,35 @@ class Wna16Tile : public ForeignTile<G, Depth> {
   static constexpr u32 zero_rows = Rows * bits / 8;
 
  public:
+  SharedTile<Rows, 8 * chunks> codes;
+
   template <int Threads, class S>
   MOEJIT_DEVICE void copy(const Args& args, int expert, int weight_tile, int first_k, u64 policy) {
     const i64 first_row = i64{expert} * G::columns + weight_tile * Rows;
-    const int first_group = first_k / Base::group_size;
-    const auto inside = [&](u32 row, u32 k) {
-      return (G::columns % Rows == 0 || weight_tile * Rows + row < G::columns) &&
-             (G::depth % Depth == 0 || first_k + k < G::depth);
-    };
-    const u8* codes = static_cast<const u8*>(args.gate_up) + (first_row * G::depth + first_k) * bits / 8;
+    const u8* first = static_cast<const u8*>(args.gate_up) + (first_row * G::depth + first_k) * bits / 8;
     Base::template share<Threads, Rows * chunks>([&](u32 i) {
       const u32 more = i / Threads * Threads / chunks;
-      ptx::copy_async<true>(codes_.at(i % Threads / chunks + more % 8, i % chunks), codes_.offset_of(more),
-                            codes + (i64{i / chunks} * (G::depth * bits / 8) + i % chunks * 16),
-                            inside(i / chunks, i % chunks * 128 / bits), policy);
+      ptx::copy_async<true>(codes.at(i % Threads / chunks + more % 8, i % chunks), codes.offset_of(more),
+                            first + (i64{i / chunks} * (G::depth * bits / 8) + i % chunks * 16),
+                            exists(weight_tile, i / chunks, first_k + i % chunks * 128 / bits), policy);
     });
-    const auto* scales = reinterpret_cast<const u32*>(args.group_terms.scales + first_row * groups);
+    copy_terms<Threads>(args.group_terms, expert, weight_tile, first_k, policy);
+  }
+
+  template <int Threads>
+  MOEJIT_DEVICE void copy_terms(const GroupTerms& all, int expert, int weight_tile, int first_k, u64 /*policy*/) {
+    const i64 first_row = i64{expert} * G::columns + weight_tile * Rows;
+    const int first_group = first_k / Base::group_size;
+    const auto* scales = reinterpret_cast<const u32*>(all.scales + first_row * groups);
     Base::template share<Threads, Rows * tile_groups / per_word>([&](u32 i) {
       const u32 group = i / Rows * per_word;
       ptx::copy_word_async(&scales_[0][0] + i, scales + (i % Rows * groups + first_group + group) / 2,
-                           inside(i % Rows, group * Base::group_size));
+                           exists(weight_tile, i % Rows, first_k + group * Base::group_size));
     });
-    const auto* zeros = static_cast<const u32*>(args.group_terms.zeros) + first_row * bits / 32 * groups;
+    const auto* zeros = static_cast<const u32*>(all.zeros) + first_row * bits / 32 * groups;
     Base::template share<Threads, Layer::zero_points ? zero_rows * tile_groups : 0>([&](u32 i) {
       ptx::copy_word_async(&zeros_[0][0] + i, zeros + (i % zero_rows * groups + first_group + i / zero_rows) / 4,
-                           inside(i % zero_rows * 8 / bits, i / zero_rows * Base::group_size));
+                           exists(weight_tile, i % zero_rows * 8 / bits, first_k + i / zero_rows * Base::group_size));
     });
     if (ptx::thread_index() % Threads == 0) first_group_ = first_group;
   }
@@ -225,13 +233,12 @@ class Wna16Tile : public ForeignTile<G, Depth> {
     for (u32 i = 0; i < 16; ++i) {
       const u32 row = first_row + i % 2 * 8 + lane / 4;
       const u32 k = first_k + i / 2 * 8;
-      u32 codes = 0;
+      u32 pair = 0;
       if constexpr (bits == 4) {
-        // The multiply moves a byte's high code to the bottom of the high half.
-        const Chunk chunk = *codes_.at(row, k / 32);
-        codes = ptx::permute_bytes(chunk.pairs[k / 8 % 4], 0, 0x4440 | lane % 4) * 0x1001;
+        const Chunk chunk = *codes.at(row, k / 32);
+        pair = ptx::permute_bytes(chunk.pairs[k / 8 % 4], 0, lane % 4 * 0x101);
       } else {
-        codes = ptx::permute_bytes(reinterpret_cast<const u16*>(codes_.at(row, k / 16))[k / 8 % 2 * 4 + lane % 4], 0,
+        pair = ptx::permute_bytes(reinterpret_cast<const u16*>(codes.at(row, k / 16))[k / 8 % 2 * 4 + lane % 4], 0,
                                    0x1100);
       }
       const u32 group = Base::tile_group(k);
@@ -242,12 +249,16 @@ class Wna16Tile : public ForeignTile<G, Depth> {
         zeros = P::spread(zeros_[group][row * bits / 8] >> (8 * byte + row * bits % 8), 0);
       }
       a[i / 4][i % 4] =
-          Base::dequantize(codes, zeros, P::spread(scales_[group / per_word][row], static_cast<int>(half)));
+          Base::template dequantize<0x00F0000F>(pair, zeros, P::spread(scales_[group / per_word][row], static_cast<int>(half)));
     }
   }
 
  private:
-  SharedTile<Rows, 8 * chunks> codes_;
+  /// Whether the tile's weight at this place exists.
+  static MOEJIT_DEVICE bool exists(int weight_tile, u32 row, u32 k) {
+    return (G::columns % Rows == 0 || weight_tile * Rows + row < G::columns) && (G::depth % Depth == 0 || k < G::depth);
+  }
+
   u32 scales_[tile_groups / per_word][Rows];
   u32 zeros_[tile_groups][Layer::zero_points ? zero_rows : 1];
   u32 first_group_;

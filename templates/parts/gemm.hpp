@@ -32,6 +32,7 @@ struct Gemm {
                                       : Layer::weight_layout == WeightLayout::own ? 128.0F
                                       : Layer::dtype == Type::bf16                ? 0x1p-112F
                                                                                   : 1.0F;
+  static constexpr float sum_gain = static_cast<float>(u64{1} << decoding_shift<Layer>);
   static constexpr i64 expert_bytes = is_packed(Layer::weights)
                                           ? packing_of<Layer>.matrix_bytes(halves, columns, depth)
                                           : i64{halves} * columns * depth * (is_bytewise(Layer::weights) ? 1 : 2);

@@ -24,8 +24,9 @@ struct SharedTile {
 };
 
 /// Gathers up to `Tokens` scattered rows into tiles, `Depth` elements at a time. A line without a row is left as it
-/// was: it reaches only its own column of the product, which nobody reads.
-template <int Tokens, int Depth, int Threads, int Width>
+/// was: it reaches only its own column of the product, which nobody reads. The tiles of `StageDepth` are always
+/// copied together, even past the rows' end.
+template <int Tokens, int Depth, int Threads, int Width, int StageDepth = Depth>
 class RowGather {
  public:
   /// `row_of(line)` is a row of `source`, which is `Width` wide, or -1.
@@ -38,7 +39,7 @@ class RowGather {
   MOEJIT_DEVICE void copy(SharedTile<Tokens, Depth>& tile, int first_k) const {
     const u32 chunk = thread() % chunks;
     const int k = first_k + 8 * static_cast<int>(chunk);
-    const bool inside = Width % Depth == 0 || k < Width;
+    const bool inside = Width % StageDepth == 0 || k < Width;
     const u32 stride_bytes = 2 * static_cast<u32>(source_.stride);
     MOEJIT_UNROLL
     for (int i = 0; i < count; ++i) {

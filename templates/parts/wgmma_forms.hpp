@@ -97,7 +97,7 @@ template <class Layer, class Shape>
 struct WideForm {
   using Weights = PlainWeights<Layer, Shape>;
   struct Stage {
-    SharedTile<Shape::tokens, 64> tokens;
+    SharedTile<Shape::tokens, 64> tokens[Shape::slices];
     Weights weights;
   };
 
@@ -130,7 +130,7 @@ struct WideForm {
 template <class Layer, class Shape>
 struct PackedWeights {
   static constexpr int terms = PackedUnit<Layer>::terms;
-  PackedUnit<Layer> units[Shape::rows / 16];
+  PackedUnit<Layer> units[Shape::rows / 16][Shape::slices];
 
   MOEJIT_DEVICE void fetch(const WeightOrigin& origin, int k, ptx::Barrier* full) {
     ptx::arrive_expecting(full, sizeof units);
@@ -139,12 +139,23 @@ struct PackedWeights {
   }
 
   template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 /*first_k*/, int term) {
-    units[first_row / 16].decode(a, term);
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
+    units[first_row / 16][first_k / Packing::depth].decode(a, term);
   }
 };
 
-/// Weights that are decoded in registers. While one warpgroup decodes, the other has the tensor cores.
+template <class Layer, class Shape>
+struct ForeignWeights : decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows, Shape::depth>()) {
+  MOEJIT_DEVICE void fetch(const WeightOrigin& origin, int k, ptx::Barrier* full) {
+    constexpr bool marlin = Layer::weight_layout == WeightLayout::marlin;
+    ptx::arrive_expecting(full, sizeof this->codes);
+    ptx::copy_box(&this->codes, origin.map, marlin ? 0 : k * packing_of<Layer>.code_bits() / 16, marlin ? origin.column / 64 : origin.column,
+                  marlin ? k / 16 : 0, origin.matrix, full, origin.policy);
+  }
+};
+
+/// Weights that are decoded in registers, a slice of 64 of K at a time. Where the sums leave room for two slices'
+/// fragments, one is decoded while the other is multiplied; else only the other warpgroup fills the gaps.
 template <class Layer, class Shape, class Codes>
 struct DecodedForm {
   struct Weights : Codes {
@@ -154,27 +165,42 @@ struct DecodedForm {
     }
   };
   struct alignas(1024) Stage {
-    SharedTile<Shape::tokens, 64> tokens;
+    SharedTile<Shape::tokens, 64> tokens[Shape::slices];
     Weights weights;
   };
 
   template <bool Transposed, class Ring>
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
+    constexpr bool overlaps = Shape::slices == 2 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
+    u32 buffers[overlaps ? 2 : 1][2][4][4];
+    int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       Stage& stage = ring.wait_until_full();
       if (pass.gathered) ptx::fence_async_proxy();
-      MOEJIT_NO_UNROLL
-      for (int term = 0; term < Codes::terms; ++term) {
-        u32 fragments[2][4][4];
-        stage.weights.template load<void>(fragments[0], 32 * pass.warp, 0, term);
-        stage.weights.template load<void>(fragments[1], 32 * pass.warp + 16, 0, term);
+      const auto start = [&](int slice, int term) {
+        u32(&fragments)[2][4][4] = buffers[overlaps ? slice : 0];
+        stage.weights.template load<void>(fragments[0], 32 * pass.warp, 64 * slice, term);
+        stage.weights.template load<void>(fragments[1], 32 * pass.warp + 16, 64 * slice, term);
         ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
-            sums[0], sums[1], fragments, descriptor(&ring.stages[0].tokens) + ring.descriptor_offset(), step + term > 0,
-            pass.units);
-        ptx::wgmma_wait<0>();
+            sums[0], sums[1], fragments, descriptor(&ring.stages[0].tokens, slice * sizeof stage.tokens[0]) + ring.descriptor_offset(),
+            step + slice + term > 0, pass.units);
+        ptx::wgmma_wait<overlaps ? 1 : 0>();
+      };
+      if constexpr (overlaps) {
+        start(0, 0);
+        if (step > 0) ring.release(previous);
+        previous = ring.position.index;
+        start(1, 0);
+      } else {
+        MOEJIT_NO_UNROLL
+        for (u32 i = 0; i < Shape::slices * Codes::terms; ++i) start(i / Codes::terms, i % Codes::terms);
+        ring.release(ring.position.index);
       }
-      ring.release(ring.position.index);
+    }
+    if constexpr (overlaps) {
+      ptx::wgmma_wait<0>();
+      ring.release(previous);
     }
   }
 };
@@ -189,7 +215,7 @@ struct ByteForm {
     float values[4];
   };
   struct alignas(1024) Stage {
-    SharedTile<Shape::tokens, 64> tokens;
+    SharedTile<Shape::tokens, 64> tokens[Shape::slices];
     Weights weights;
     FourScales token_scales[Shape::tokens / 4];
     float block_scales[Shape::rows / 128][2];
@@ -243,7 +269,7 @@ struct ByteForm {
 template <class Layer, class Shape>
 constexpr auto form_of() {
   if constexpr (Layer::weight_layout != WeightLayout::own) {
-    return DecodedForm<Layer, Shape, decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows, 64>())>{};
+    return DecodedForm<Layer, Shape, ForeignWeights<Layer, Shape>>{};
   } else if constexpr (is_packed(Layer::weights)) {
     return DecodedForm<Layer, Shape, PackedWeights<Layer, Shape>>{};
   } else if constexpr (is_bytewise(Layer::weights)) {

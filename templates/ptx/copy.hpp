@@ -70,6 +70,17 @@ MOEJIT_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// Stores 16 bytes, which L2 evicts last.
+MOEJIT_DEVICE void store_kept_in_l2(void* global, const u32 (&words)[4]) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(global), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy));
+}
+
+/// Lets L2 drop 128 aligned bytes without writing them back. Their contents are undefined afterwards.
+MOEJIT_DEVICE void discard_line(void* global) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory"); }
+
 /// A multiple of 16 bytes, aligned to 16 (sm_90).
 MOEJIT_DEVICE void prefetch_run_to_l2(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));

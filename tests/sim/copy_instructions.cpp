@@ -69,7 +69,7 @@ void copy_box_row(u32 address, const codegen::TensorMapShape& shape, const std::
   for (i64 byte = at[0] * size; byte < (at[0] + shape.box[0]) * size; byte += 16, address += 16) {
     const i64 bytes = inside && byte >= 0 ? std::clamp(static_cast<i64>(shape.sizes[0]) * size - byte, 0LL, 16LL) : 0;
     copies.emplace_back(
-        shape.packed ? shared_memory() + (address - sim::shared_origin) : sim::swizzled(grid().block(), address),
+        shape.packed ? shared_memory() + (address - sim::shared_origin) : sim::swizzled(grid().block(), address, 2 * shape.box[0]),
         static_cast<const char*>(shape.base) + offset + byte, bytes);
   }
 }
@@ -84,6 +84,11 @@ void copy_word_async(void* shared, const void* global, bool inside) {
 }
 void commit_copies() { grid().thread().copies.commit(); }
 void wait_for_copy_groups(int pending) { grid().thread().copies.leave_groups(pending); }
+
+void discard_line(void* global) {
+  grid().check_global(global, 128, 128, sim::Access::write);
+  std::memset(global, sim::poison, 128);
+}
 
 void prefetch_to_l2(const void* global) {
   sim::Memory& memory = grid().setup().memory;
@@ -125,7 +130,7 @@ void copy_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3
   std::memcpy(static_cast<void*>(&shape), map->opaque, sizeof(shape));
   if (shape.base == nullptr) grid().fail("it copies through a tensor map that the launch did not fill in");
   const i64 row_bytes = shape.box[0] * element_bytes(shape);
-  if (!shape.packed && row_bytes != sim::swizzle_row_bytes) grid().fail("the simulator swizzles only 128-byte rows");
+  if (!shape.packed && row_bytes != 32 && row_bytes != 64 && row_bytes != 128) grid().fail("no swizzle fits its box");
   if (c0 * element_bytes(shape) % 16 != 0) {
     grid().fail(fmt::format("its box starts at column {}, which is not 16-byte aligned", c0));
   }

@@ -25,6 +25,14 @@ void wait_for_copies() {
   wait_for_copy_groups(Pending);
 }
 
+inline void store_kept_in_l2(void* global, const u32 (&words)[4]) {
+  struct alignas(16) Words {
+    u32 of[4];
+  };
+  *static_cast<Words*>(global) = {words[0], words[1], words[2], words[3]};
+}
+MOEJIT_SIMULATED void discard_line(void* global);
+
 MOEJIT_SIMULATED void prefetch_to_l2(const void* global);
 inline void prefetch_run_to_l2(const void* global, int bytes) {
   prefetch_to_l2(global);
