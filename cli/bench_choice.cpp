@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "cli/gpu.hpp"
 #include "codegen/choice.hpp"
@@ -69,6 +70,23 @@ std::vector<SuiteRow> suite_rows(const BenchOptions& options) {
   return rows;
 }
 
+BenchOptions with_variant(BenchOptions options, const std::string& variant) {
+  std::istringstream settings(variant);
+  for (std::string setting; std::getline(settings, setting, ',');) {
+    const std::size_t equals = setting.find('=');
+    const std::string field = setting.substr(0, equals);
+    bool known = false;
+    const Spec any;
+    codegen::for_each_field(any, [&](std::string_view name, const auto& /*value*/) { known |= name == field; });
+    if (!known || equals == std::string::npos) {
+      throw Failure(Fault::invalid_argument, "--variant has '{}'; write a Spec's field and value, as in dtype=fp16",
+                    setting);
+    }
+    options.model.fields[field] = setting.substr(equals + 1);
+  }
+  return options;
+}
+
 std::optional<codegen::Config> parse_named(const std::string& text) {
   if (text == "default") return std::nullopt;
   if (auto config = codegen::parse_config(text)) return config;
@@ -78,8 +96,17 @@ std::optional<codegen::Config> parse_named(const std::string& text) {
 
 }  // namespace
 
-std::vector<SuiteRow> choose_rows(const BenchOptions& options) {
-  return options.suite.empty() ? model_rows(options) : suite_rows(options);
+std::vector<std::vector<SuiteRow>> choose_rows(const BenchOptions& options) {
+  const auto rows_of = [](const BenchOptions& given) {
+    return given.suite.empty() ? model_rows(given) : suite_rows(given);
+  };
+  std::vector<std::vector<SuiteRow>> versions{rows_of(options)};
+  for (const std::string& variant : options.variants) {
+    for (SuiteRow& row : versions.emplace_back(rows_of(with_variant(options, variant)))) row.layer += " " + variant;
+    if (versions.back().size() == versions.front().size()) continue;
+    throw Failure(Fault::invalid_argument, "--variant {} changes which rows there are; time it by itself", variant);
+  }
+  return versions;
 }
 
 NamedConfigs read_configs(const std::vector<std::string>& arguments) {

@@ -11,7 +11,8 @@
 namespace moejit::cli {
 
 /// From the suite or the model. Never empty.
-[[nodiscard]] std::vector<SuiteRow> choose_rows(const BenchOptions& options);
+/// First as they are, then for each `--variant`.
+[[nodiscard]] std::vector<std::vector<SuiteRow>> choose_rows(const BenchOptions& options);
 
 /// The values of `--config`, with each @FILE read. An empty one stands for a row's default.
 using NamedConfigs = std::vector<std::optional<codegen::Config>>;

@@ -47,6 +47,7 @@ Json cells_of(const SuiteRow& row, const Measurement& measurement) {
   cells["measured_read_us"] = number(measurement.read_us, 2);
   cells["measured_distinct_experts"] = number(measurement.distinct_experts, 2);
   cells["speedup"] = number(speedup(row, measurement), 3);
+  cells["over_plain"] = number(measurement.over_plain, 3);
   cells["config"] = measurement.config;
   cells["steps"] = measurement.steps;
   cells["status"] = measurement.status;
@@ -97,6 +98,7 @@ BenchReport::BenchReport(Format format, std::string gpu)
 
 void BenchReport::add(const SuiteRow& row, const Measurement& measurement) {
   std::vector<std::string> notes = {measurement.config, measurement.steps, measurement.status};
+  if (measurement.over_plain) notes.push_back(fmt::format("{:.3f} x plain", *measurement.over_plain));
   std::erase_if(notes, [](const std::string& note) { return note.empty() || note == "ok"; });
   fmt::print(table_, table_columns, row.layer, codegen::weights_name(row.spec), row.tokens,
              fixed(measurement.time_us, 2), fixed(measurement.read_us, 1), fixed(row.best_peer_us, 1),

@@ -18,7 +18,8 @@ struct Measurement {
   std::optional<double> error{};
   std::optional<double> read_us{};
   std::optional<double> distinct_experts{};
-  std::string steps{};  ///< What each launch adds to the time
+  std::optional<double> over_plain{};  ///< A variant's time over the plain layer's
+  std::string steps{};                 ///< What each launch adds to the time
 };
 
 /// A text cell that a spreadsheet reads back as the same text, and never as a formula.
