@@ -88,18 +88,19 @@ Call<device::SortJob> sort_call(const Setup& setup, device::SortJob job) {
   const int warps = shape.threads / 32;
   const int steps = std::max(ceil_div(job.slots, shape.most_blocks * shape.threads), 1);
   int blocks = ceil_div(job.slots, steps * shape.threads);
-  int chunk_blocks = ceil_div(blocks, shape.most_chunks);
+  int chunk_blocks = ceil_div(blocks, shape.chunks);
   if (job.chunk_counts == nullptr) {
     // Blocks without slots of their own help with the padding.
     const int helpful =
         std::max(ceil_div(codegen::local_experts(setup.spec), warps), ceil_div(job.entry_count, 4 * shape.threads));
     chunk_blocks = blocks = std::clamp(helpful, blocks, shape.most_blocks);
   }
-  job.warp_slots = Divisor(32 * steps);
+  job.warp_slots = 32 * steps;
   job.chunk_blocks = Divisor(chunk_blocks);
   job.chunk_slots = chunk_blocks * steps * shape.threads;
-  job.chunks = ceil_div(blocks, chunk_blocks);
-  return {job, {{{1, static_cast<unsigned>(job.chunks > 1 ? job.chunks : 0)}, {0, static_cast<unsigned>(blocks)}}}};
+  return {job,
+          {{{1, static_cast<unsigned>(job.chunk_counts == nullptr ? 0 : shape.chunks)},
+            {0, static_cast<unsigned>(blocks)}}}};
 }
 
 Call<device::RowJob> row_call(const Setup& setup, const device::RowJob& job) {
@@ -145,7 +146,7 @@ void bind_selection(const Spec& spec, const moejit_top_k_args& args, Tensors& te
 std::size_t workspace_bytes(const Setup& setup, std::int64_t slots) {
   const Shape& shape = setup.shapes[0];
   if (within("slots", slots, 0, max_slots) <= shape.most) return 0;
-  return sizeof(int) * shape.most_chunks * codegen::local_experts(setup.spec);
+  return sizeof(int) * shape.chunks * codegen::local_experts(setup.spec);
 }
 
 Call<device::TopKJob> call_for(const Setup& setup, const moejit_top_k_args& args) {

@@ -46,11 +46,11 @@ std::vector<Shape> sort_shapes(const Spec& spec) {
   const int warps = experts <= 1024 ? 16 : 8;
   return {{.function = "place_slots",
            .threads = 32 * warps,
-           .shared_bytes = 4 * (warps + 4) * experts + 48,
+           .shared_bytes = 4 * (warps + 4) * (experts + 1) + 32,
            .depth = 8,
-           .most_chunks = 32,
+           .chunks = 32,
            .most = 8192},
-          {.function = "count_slots", .threads = 1024, .shared_bytes = 4 * experts, .depth = 4}};
+          {.function = "count_slots", .threads = 1024, .shared_bytes = 4 * (experts + 1), .depth = 4}};
 }
 
 std::vector<Shape> row_shapes(Kind kind, const Spec& spec) {
@@ -109,17 +109,17 @@ namespace {{
 using namespace moejit::device;
 {}struct Shape {{
   static constexpr int threads = {}, shared_bytes = {}, lanes = {}, depth = {};
-  static constexpr int elements = {}, piece_bytes = {}, pieces = {}, most_chunks = {}, early = {};
+  static constexpr int elements = {}, piece_bytes = {}, pieces = {}, chunks = {}, early = {};
 }};
 }}
 
-extern "C" __global__ void __launch_bounds__(Shape::threads) {}(const __grid_constant__ {} job) {{
+extern "C" __global__ void __launch_bounds__(Shape::threads, 1) {}(const __grid_constant__ {} job) {{
   {}<Layer, Shape>(job);
 }}
 )",
         target.has_dependent_launch(), header, codegen::layer_struct(setup.spec), shape.threads, shape.shared_bytes,
-        shape.lanes, shape.depth, shape.elements, shape.piece_bytes, shape.pieces, shape.most_chunks, shape.early, name,
-        job, shape.function);
+        shape.lanes, shape.depth, shape.elements, shape.piece_bytes, shape.pieces, shape.chunks, shape.early, name, job,
+        shape.function);
     program.kernels.push_back(
         {.name = name, .text = text, .threads = shape.threads, .shared_bytes = shape.shared_bytes});
   }

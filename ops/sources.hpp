@@ -29,7 +29,7 @@ struct Shape {
   int elements = 0;
   int piece_bytes = 0;
   int pieces = 0;
-  int most_chunks = 0;
+  int chunks = 0;
   int early = 0;
   int most = 0;  ///< Past this many tokens (top-k) or slots (sorts), the op's second kernel is used
   int most_blocks = 128;

@@ -52,11 +52,10 @@ struct SortJob {
   int slots;
 
   // Each warp places one run of slots. A chunk is the runs of several blocks.
-  Divisor warp_slots;
+  int warp_slots;
   Divisor chunk_blocks;
   int chunk_slots;
-  int chunks;
-  int* chunk_counts;  // [chunks, local experts], unless there is only one
+  int* chunk_counts;  // [Shape::chunks, local experts]; null with few slots, which are one chunk
 
   Divisor block_rows;
   Divisor slots_per_number;  // An entry is its slot divided by this

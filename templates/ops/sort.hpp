@@ -1,6 +1,7 @@
 // Align and token index: a stable counting sort of the slots by local expert.
-// A block needs each expert's count before, within and after its own slots. It counts its whole chunk itself, which
-// costs less than a launch while that is short. Only where there are several chunks does a first kernel count them all.
+// A block needs each expert's count before its own slots, and in all. With few slots each block counts them all, which
+// costs less than a launch. With more, a first kernel counts each of a fixed number of chunks, and a block counts only
+// its chunk's earlier slots.
 #pragma once
 
 #include "ops/jobs.hpp"
@@ -9,13 +10,13 @@
 
 namespace moejit::device {
 
-/// Reads the local experts of slots `first`, `first + step` and so on; -1 from `end` on.
+/// Reads the local experts of slots `first`, `first + 32` and so on; -1 from `end` on.
 template <class Layer, int N>
-MOEJIT_DEVICE void load_experts(const SortJob& job, int first, int step, int end, int (&experts)[N]) {
+MOEJIT_DEVICE void load_experts(const SortJob& job, int first, int end, int (&experts)[N]) {
   const auto load_as = [&](const auto* ids) {
     MOEJIT_UNROLL
     for (int i = 0; i < N; ++i) {
-      const i64 id = first + i * step < end ? i64{ids[first + i * step]} : -1;
+      const i64 id = 32 * i < end - first ? i64{(ids + first)[32 * i]} : -1;
       experts[i] = id == static_cast<int>(id) ? static_cast<int>(id) : -1;
     }
   };
@@ -32,18 +33,24 @@ MOEJIT_DEVICE void load_experts(const SortJob& job, int first, int step, int end
   for (int& expert : experts) expert = local_expert<Layer>(job, expert);
 }
 
-/// Adds each slot of a chunk to the histogram that `counts_for(slot)` gives.
-template <class Layer, class Shape, class CountsFor>
-MOEJIT_DEVICE void count_chunk(const SortJob& job, int chunk, CountsFor counts_for) {
-  const int end = smaller((chunk + 1) * job.chunk_slots, job.slots);
+/// One more bin than there are experts takes the slots that are left out, so that counting needs no branch.
+template <class Layer>
+struct Histogram {
+  int bins[Layer::local_experts + 1];
+
+  MOEJIT_DEVICE void add(int expert) { ptx::atomic_add(bins + smaller<u32>(expert, Layer::local_experts), 1); }
+};
+
+/// A warp takes 32 x Shape::depth slots at a time, and adds them to `histogram_for(the first of them)`.
+template <class Layer, class Shape, class HistogramFor>
+MOEJIT_DEVICE void count_range(const SortJob& job, int begin, int end, HistogramFor histogram_for) {
   MOEJIT_NO_UNROLL
-  for (int first = chunk * job.chunk_slots + ptx::thread_index(); first < end; first += Shape::depth * Shape::threads) {
+  for (int first = begin + 32 * Shape::depth * warp_index(); first < end; first += Shape::depth * Shape::threads) {
     int experts[Shape::depth];
-    load_experts<Layer>(job, first, Shape::threads, end, experts);
+    load_experts<Layer>(job, first + lane_index(), end, experts);
+    Histogram<Layer>* histogram = histogram_for(first);
     MOEJIT_UNROLL
-    for (int i = 0; i < Shape::depth; ++i) {
-      if (experts[i] >= 0) ptx::atomic_add(counts_for(first + i * Shape::threads) + experts[i], 1);
-    }
+    for (const int expert : experts) histogram->add(expert);
   }
 }
 
@@ -56,14 +63,15 @@ MOEJIT_DEVICE void share_in_block(int count, Work work) {
 template <class Layer, class Shape>
 MOEJIT_DEVICE void count_slots(const SortJob& job) {
   constexpr int experts = Layer::local_experts;
-  int* counts = shared_as<int[experts], Shape::shared_bytes>();
-  share_in_block<Shape>(experts, [&](int expert) { counts[expert] = 0; });
+  auto& counts = shared_as<Histogram<Layer>, Shape::shared_bytes>();
+  const int begin = ptx::block_index() * job.chunk_slots;
+  share_in_block<Shape>(experts, [&](int expert) { counts.bins[expert] = 0; });
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  count_chunk<Layer, Shape>(job, ptx::block_index(), [&](int) { return counts; });
+  count_range<Layer, Shape>(job, begin, smaller(begin + job.chunk_slots, job.slots), [&](int) { return &counts; });
   ptx::sync_block();
-  share_in_block<Shape>(experts, [&](int i) { job.chunk_counts[ptx::block_index() * experts + i] = counts[i]; });
+  share_in_block<Shape>(experts, [&](int i) { job.chunk_counts[ptx::block_index() * experts + i] = counts.bins[i]; });
 }
 
 template <class Layer, class Shape>
@@ -73,77 +81,101 @@ class SlotPlacer {
       : job_(job), shared_(shared_as<Shared, Shape::shared_bytes>()) {}
 
   MOEJIT_DEVICE void run() {
+    const int block_slot = ptx::block_index() * warps * job_.warp_slots;
+    const int first = block_slot + warp_index() * job_.warp_slots;
+    const int end = smaller(first + job_.warp_slots, job_.slots);
     const int chunk = job_.chunk_blocks.divide(ptx::block_index());
-    const int first_warp = ptx::block_index() * warps;
-    const int first_slot = (first_warp + warp_index()) * job_.warp_slots.value();
-    if (Shape::early && job_.chunks == 1) ptx::let_next_kernel_start();
-    share_in_block<Shape>((warps + 2) * experts, [&](int i) { shared_.counts[i] = 0; });
+    share_in_block<Shape>(experts, [&](int expert) {
+      MOEJIT_UNROLL
+      for (Histogram<Layer>& counts : shared_.counts) counts.bins[expert] = 0;
+    });
     ptx::sync_block();
     // `count_slots` has waited already, so the ids can be read while it runs.
-    if (job_.chunks == 1) ptx::wait_for_previous_kernel();
+    if (!is_chunked()) ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
 
-    int expert[1];
-    load_experts<Layer>(job_, first_slot + lane_index(), 0, job_.slots, expert);
-    count_chunk<Layer, Shape>(job_, chunk, [&](int slot) {
-      return counts_of(smaller(larger(job_.warp_slots.divide(slot) - first_warp, -1), warps));
-    });
-    if (job_.chunks > 1) {
+    count_range<Layer, Shape>(job_, chunk * job_.chunk_slots, is_chunked() ? block_slot : job_.slots,
+                              [&](int slot) { return &shared_.counts[slot < block_slot ? earlier : total]; });
+    const int expert = count_own_slots(first, end);
+    const u32 peers = first < end ? lanes_with(expert) : 0;
+    if (is_chunked()) {
       ptx::wait_for_previous_kernel();
-      add_other_chunks(chunk);
+      add_chunks(chunk);
     }
     ptx::sync_block();
     share_in_block<Shape>(experts, [&](int i) { accumulate(i); });
     ptx::sync_block();
-    if (warp_index() == warps - 1) lay_out_experts();
-    const u32 peers = lanes_with(expert[0]);
+    if (warp_index() == 0) lay_out_experts();
     ptx::sync_block();
-    place(first_slot, expert, peers);
+    place(first, end, expert, peers);
     pad();
   }
 
  private:
   static constexpr int experts = Layer::local_experts;
   static constexpr int warps = Shape::threads / 32;
+  static_assert(warps % Shape::depth == 0, "what a warp counts at a time must not straddle a block's first slot");
+
+  // The histograms: of earlier blocks' slots, of each warp's, and of all. Without chunks the last starts as that of
+  // all but the earlier blocks'.
+  static constexpr int earlier = 0, first_warp = 1, total = warps + 1;
 
   struct Shared {
     alignas(16) int padded[experts];
     alignas(16) int starts[experts];
-    int counts[(warps + 2) * experts];
+    Histogram<Layer> counts[total + 1];
     int used;
   };
 
-  /// Warp -1 stands for all the slots before this block's, and warp `warps` for those after.
-  [[nodiscard]] MOEJIT_DEVICE int* counts_of(int warp) const { return shared_.counts + (warp + 1) * experts; }
+  [[nodiscard]] MOEJIT_DEVICE bool is_chunked() const { return job_.chunk_counts != nullptr; }
 
-  MOEJIT_DEVICE void add_other_chunks(int own_chunk) {
+  [[nodiscard]] MOEJIT_DEVICE int expert_of(int slot, int end) const {
+    int expert[1];
+    load_experts<Layer>(job_, slot, end, expert);
+    return expert[0];
+  }
+
+  /// Goes backwards, to end with the experts of the warp's first slots.
+  MOEJIT_DEVICE int count_own_slots(int first, int end) {
+    int expert = -1;
+    MOEJIT_NO_UNROLL
+    for (int slot = first + ((end - first - 1) & ~31); slot >= first; slot -= 32) {
+      expert = expert_of(slot + lane_index(), end);
+      shared_.counts[first_warp + warp_index()].add(expert);
+    }
+    return expert;
+  }
+
+  MOEJIT_DEVICE void add_chunks(int own_chunk) {
     // With fewer experts than threads, several threads share an expert's chunks.
-    constexpr int sharers = smaller(larger(Shape::threads / experts, 1), ceil_div(Shape::most_chunks, 4));
+    constexpr int sharers = Shape::threads >= 4 * experts ? 4 : Shape::threads >= 2 * experts ? 2 : 1;
+    static_assert(Shape::chunks % sharers == 0);
     share_in_block<Shape>(sharers * experts, [&](int i) {
-      int before = 0;
-      int after = 0;
+      int counts[Shape::chunks / sharers];
       MOEJIT_UNROLL
-      for (int j = 0; j < ceil_div(Shape::most_chunks, sharers); ++j) {
-        const int chunk = i / experts + j * sharers;
-        const int count = chunk < job_.chunks ? job_.chunk_counts[i + j * sharers * experts] : 0;
-        before += chunk < own_chunk ? count : 0;
-        after += chunk > own_chunk ? count : 0;
+      for (int j = 0; j < Shape::chunks / sharers; ++j) counts[j] = (job_.chunk_counts + i)[j * sharers * experts];
+      int before = 0;
+      int all = 0;
+      MOEJIT_UNROLL
+      for (int j = 0; j < Shape::chunks / sharers; ++j) {
+        before += j * sharers < own_chunk - i / experts ? counts[j] : 0;
+        all += counts[j];
       }
-      ptx::atomic_add(counts_of(-1) + i % experts, before);
-      ptx::atomic_add(counts_of(warps) + i % experts, after);
+      ptx::atomic_add(&shared_.counts[earlier].bins[i % experts], before);
+      ptx::atomic_add(&shared_.counts[total].bins[i % experts], all);
     });
   }
 
-  /// Makes each warp's count include all the earlier ones, so that the last is the expert's total.
+  /// Afterwards histogram w counts all the slots before warp w's.
   MOEJIT_DEVICE void accumulate(int expert) {
-    int counts[warps + 2];
+    int counts[warps];
     MOEJIT_UNROLL
-    for (int warp = -1; warp <= warps; ++warp) counts[warp + 1] = counts_of(warp)[expert];
-    int total = 0;
-    MOEJIT_UNROLL
-    for (int warp = -1; warp <= warps; ++warp) counts_of(warp)[expert] = total += counts[warp + 1];
+    for (int warp = 0; warp < warps; ++warp) counts[warp] = shared_.counts[warp].bins[expert];
+    const int all = shared_.counts[total].bins[expert] += is_chunked() ? 0 : counts[earlier];
     const int rows = job_.block_rows.value();
-    shared_.padded[expert] = job_.block_rows.divide(total + rows - 1) * rows;
+    shared_.padded[expert] = job_.block_rows.divide(all + rows - 1) * rows;
+    MOEJIT_UNROLL
+    for (int warp = 1; warp < warps; ++warp) shared_.counts[warp].bins[expert] = counts[warp] += counts[warp - 1];
   }
 
   MOEJIT_DEVICE void lay_out_experts() {
@@ -163,15 +195,13 @@ class SlotPlacer {
     return lanes;
   }
 
-  MOEJIT_DEVICE void place(int first, int (&next)[1], u32 peers) {
-    const int end = smaller(first + job_.warp_slots.value(), job_.slots);
-    int* placed = counts_of(warp_index() - 1);
+  MOEJIT_DEVICE void place(int first, int end, int expert, u32 peers) {
+    int* placed = shared_.counts[warp_index()].bins;
     MOEJIT_NO_UNROLL
     while (first < end) {
       const int slot = first + lane_index();
-      const int expert = next[0];
       first += 32;
-      if (first < end) load_experts<Layer>(job_, slot + 32, 0, end, next);
+      const int next = first < end ? expert_of(slot + 32, end) : -1;
       const int rank = expert < 0 ? 0 : placed[expert] + ptx::count_bits(peers & ((1U << lane_index()) - 1));
       const int row = expert < 0 ? -1 : shared_.starts[expert] + rank;
       if (job_.slot_rows != nullptr && slot < end) job_.slot_rows[slot] = row;
@@ -185,7 +215,8 @@ class SlotPlacer {
       ptx::sync_warp();
       if (expert >= 0 && peers >> lane_index() == 1) placed[expert] = rank + 1;
       ptx::sync_warp();
-      peers = lanes_with(next[0]);
+      expert = next;
+      peers = lanes_with(expert);
     }
   }
 
@@ -196,7 +227,7 @@ class SlotPlacer {
     MOEJIT_NO_UNROLL
     for (int expert = warp; expert < experts; expert += all_warps) {
       const int start = shared_.starts[expert];
-      const int count = counts_of(warps)[expert];
+      const int count = shared_.counts[total].bins[expert];
       fill(job_.entries, start + count + lane_index(), smaller(start + shared_.padded[expert], job_.entry_count), 32,
            job_.padding);
       if (job_.counts != nullptr && lane_index() == 0) job_.counts[expert] = count;

@@ -85,7 +85,7 @@ class TokenRouter {
       keep_best_groups<Lanes, Layer::groups, Layer::experts / Layer::groups, Layer::top_groups,
                        kind == Router::sigmoid_grouped>(keys);
     }
-    return top_k<Lanes>(keys, rounds, by_logits && logits_.type != Type::fp32);
+    return top_k < Lanes, in_layer ? 1 : Layer::top_k + 1 > (keys, rounds, by_logits && logits_.type != Type::fp32);
   }
 
   template <class Value>

@@ -19,10 +19,13 @@ struct Team {
   }
 
   static MOEJIT_DEVICE u32 max(u32 value) {
-    if constexpr (Size == 32) return ptx::warp_max(value);
-    MOEJIT_UNROLL
-    for (int distance = Size / 2; distance > 0; distance /= 2) {
-      value = larger(value, ptx::shuffle(value, lane_index() ^ distance));
+    if constexpr (Size == 32) {
+      value = ptx::warp_max(value);
+    } else {
+      MOEJIT_UNROLL
+      for (int distance = Size / 2; distance > 0; distance /= 2) {
+        value = larger(value, ptx::shuffle(value, lane_index() ^ distance));
+      }
     }
     return value;
   }

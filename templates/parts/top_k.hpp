@@ -50,7 +50,7 @@ MOEJIT_DEVICE int top_k_by_whole_keys(u32 (&keys)[N], int rounds) {
 
 /// With the index in place of a key's low bits, a round is one reduction. The keys of 16-bit floats lose nothing by it.
 /// Others are ranked one round further, and again by whole keys if two neighbours differed only in the lost bits.
-template <int Lanes, int N>
+template <int Lanes, int Unrolled, int N>
 MOEJIT_DEVICE int top_k(u32 (&keys)[N], int rounds, bool short_floats) {
   constexpr u32 index_mask = N * Lanes <= 64 ? 63 : N * Lanes <= 256 ? 255 : N * Lanes <= 512 ? 511 : 2047;
   const int lane = Team<Lanes>::lane();
@@ -60,8 +60,9 @@ MOEJIT_DEVICE int top_k(u32 (&keys)[N], int rounds, bool short_floats) {
   u32 winner = 0;
   u32 mine = index_mask;
   bool doubtful = false;
-  MOEJIT_NO_UNROLL
-  for (int round = 0; round < rounds + (short_floats ? 0 : 1); ++round) {
+  MOEJIT_UNROLL_BY(Unrolled)
+  for (int round = 0; round < rounds + (short_floats && Unrolled == 1 ? 0 : 1); ++round) {
+    if (Unrolled > 1 && round == rounds && short_floats) break;
     // Subtracting the last winner wraps the keys below it round to the top, in order.
     u32 wrapped[N];
     MOEJIT_UNROLL

@@ -6,6 +6,8 @@
 #define MOEJIT_DEVICE __device__ __forceinline__
 #define MOEJIT_UNROLL _Pragma("unroll")
 #define MOEJIT_NO_UNROLL _Pragma("unroll 1")
+#define MOEJIT_PRAGMA(text) _Pragma(#text)
+#define MOEJIT_UNROLL_BY(count) MOEJIT_PRAGMA(unroll count)
 
 namespace moejit::device::ptx {
 

@@ -60,9 +60,9 @@ void run_layer(const Spec& spec, const moejit_args& args) {
 void run_op(const Spec& spec, OpArgs any_args, bool portable) {
   ops::Setup setup = ops::setup_for(static_cast<ops::Kind>(any_args.index()), spec);
   ops::Shape& first = setup.shapes[0];
-  first.most = first.most_chunks > 0 ? 2000 : 8;
-  first.most_chunks = std::min(first.most_chunks, 2);
-  first.most_blocks = 3;
+  first.most = first.chunks > 0 ? 2000 : 8;
+  first.chunks = std::min(first.chunks, 4);
+  first.most_blocks = 6;
   const codegen::Program program = ops::program_for(setup, {.portable = portable});
   const std::size_t bytes = ops::workspace_bytes(setup, ops::max_slots);
   const std::shared_ptr<void> workspace = allocate(bytes + 1, true);

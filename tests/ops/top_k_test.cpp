@@ -43,10 +43,10 @@ void expect_routing(const Spec& spec, DType type, bool with_bias = true) {
   constexpr int vocabulary = 9;
   Matrix logits = normal(type, many_tokens(), spec.experts, 1, 4);
   logits.set(1, spec.experts - 1, 6);
-  // Where scores are ranked, logits from a coarse grid keep rounding from deciding between two.
-  if (codegen::uses_selection_bias(spec))
-    logits.fill([&](int t, int e) { return std::round(8 * logits.get(t, e)) / 8; });
-  Matrix bias = matrix(fp32, 1, spec.experts, [&](int, int e) { return with_bias ? e * 7 % 11 * 0.0137 : 0; });
+  // Among thousands of distinct rows, some two scores would be too close for fp32 to rank as the reference does.
+  if (codegen::uses_selection_bias(spec)) logits.fill([&](int t, int e) { return logits.get(t % 131, e); });
+  Matrix bias = normal(fp32, 1, spec.experts, 0.05);
+  if (!with_bias) bias.fill_rows({0});
   Matrix scales = normal(bf16, 1, spec.experts);
   Matrix words = uniform(int64, logits.rows, 1, -1, vocabulary);
   Matrix hashes = uniform(int32, vocabulary, spec.top_k, 0, spec.experts - 1);

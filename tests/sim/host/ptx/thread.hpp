@@ -7,6 +7,7 @@
 #define MOEJIT_DEVICE inline
 #define MOEJIT_UNROLL
 #define MOEJIT_NO_UNROLL
+#define MOEJIT_UNROLL_BY(count)
 #define MOEJIT_SIMULATED __attribute__((visibility("default")))
 
 namespace moejit::device::ptx {
