@@ -153,7 +153,7 @@ double Contest::time_on(Problem& problem, const Launch& launch, int tokens, int 
   std::vector<device::Args> calls = problem.calls(tokens);
   const std::size_t count = calls_timed(tokens);
   std::ranges::rotate(calls, calls.begin() + static_cast<std::ptrdiff_t>(round * count % calls.size()));
-  return TimedGraph(problem, {calls.data(), count}, launch).estimate_us(options_.precise ? cutoff_us : 0);
+  return TimedGraph(problem, {calls.data(), count}, launch).estimate_us(cutoff_us, options_.precise);
 }
 
 Reading Contest::time(const Trial& trial, int round, double cutoff_us) {

@@ -8,7 +8,7 @@
 namespace moejit::tuning {
 namespace {
 
-constexpr double hopeless = 1.15;  // Of the best time so far
+constexpr double hopeless = 1.1;  // Of the best time so far
 constexpr std::size_t compiles_ahead = 64;
 
 constexpr std::size_t most_finalists = 4;

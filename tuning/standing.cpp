@@ -16,8 +16,6 @@ constexpr double worth_candidates = 1.3;  // A family whose first candidates are
 constexpr double worth_steps = 1.1;
 constexpr double real_gain = 0.993;
 
-constexpr int quick_rivals_in_family = 2;
-
 }  // namespace
 
 Standing::Standing(const Grid& grid, Effort effort, std::optional<Config> recorded)
@@ -38,21 +36,26 @@ void Standing::enqueue(std::span<const Config> configs) {
   }
 }
 
-/// The next candidates of the default's family and the first of another; `refill` adds the neighbours' winners.
+/// Of the default's family, the next candidate and the next that has neither of its tiles. Other families come in
+/// with the winners of the ranges on both sides.
 void Standing::enqueue_rivals() {
-  int of_own_family = 0;
-  int of_others = 0;
-  for (const Config& config : codegen::candidate_configs(grid_.spec, grid_.target, grid_.tokens)) {
-    const bool is_own = config.family == default_config().family;
-    if (is_own ? of_own_family++ <= quick_rivals_in_family : of_others++ == 0) enqueue({&config, 1});
-  }
+  const Config& untuned = default_config();
+  std::vector<Config> rivals = codegen::candidate_configs(grid_.spec, grid_.target, grid_.tokens);
+  std::erase_if(rivals, [&](const Config& config) { return config.family != untuned.family || config == untuned; });
+  if (rivals.empty()) return;
+  enqueue({rivals.data(), 1});
+  const auto unlike = std::find_if(rivals.begin() + 1, rivals.end(), [&](const Config& config) {
+    return config.up != untuned.up && config.down != untuned.down;
+  });
+  if (unlike != rivals.end()) enqueue({&*unlike, 1});
 }
 
 void Standing::add(Outcome outcome) {
   const Config config = outcome.trial.config;
   seen_.insert(to_string(config));
   spent_seconds_ += outcome.seconds;
-  std::erase(queue_, config);
+  auto behind = std::ranges::find(queue_, config);
+  if (behind != queue_.end()) behind = queue_.erase(behind);
   const Outcome* best = fastest();
   // A reading that was cut short must still rank behind those that were not.
   if (Reading& reading = outcome.reading; best != nullptr && reading.skewed_us == 0) {
@@ -68,7 +71,9 @@ void Standing::add(Outcome outcome) {
       is_within(config.family, worth_candidates)) {
     return;
   }
-  std::erase_if(queue_, [&](const Config& other) { return other.family == config.family; });
+  // Those that were ahead of it are more promising, and only compiled more slowly.
+  const auto is_of_family = [&](const Config& other) { return other.family == config.family; };
+  queue_.erase(std::remove_if(behind, queue_.end(), is_of_family), queue_.end());
 }
 
 void Standing::refill(std::span<const Standing* const> beside) {

@@ -62,10 +62,13 @@ double TimedGraph::measure_us() const {
   return replay_us(static_cast<int>(warm_up_us / first_replay_us), 7);
 }
 
-double TimedGraph::estimate_us(double cutoff_us) const {
+double TimedGraph::estimate_us(double cutoff_us, bool precise) const {
   const double first_us = replay_us(0, 1);
-  if (first_us * calls_ >= long_graph_us) return first_us > cutoff_us ? first_us : std::min(first_us, replay_us(0, 1));
-  return replay_us(1, first_us > 1.25 * cutoff_us ? 1 : 3);
+  const bool is_long = first_us * calls_ >= long_graph_us;
+  // A short graph's first replay reads high.
+  if (first_us > (is_long ? 1 : 1.25) * cutoff_us) return first_us;
+  if (is_long) return precise ? std::min(first_us, replay_us(0, 1)) : first_us;
+  return precise ? replay_us(0, 3) : replay_us(1, 1);
 }
 
 double read_limit_us(Problem& problem, int tokens, double distinct_experts, std::optional<int> few_calls) {
@@ -80,7 +83,7 @@ double read_limit_us(Problem& problem, int tokens, double distinct_experts, std:
   for (int shape = 0; shape < shapes; ++shape) {
     const TimedGraph graph(problem.probe().stream(), few_calls.value_or(calls_per_graph(tokens)),
                            [&](int call) { problem.probe().read(problem.weights(), call * bytes, bytes, shape); });
-    best_us = std::min(best_us, few_calls ? graph.estimate_us(0) : graph.measure_us());
+    best_us = std::min(best_us, few_calls ? graph.estimate_us(HUGE_VAL, false) : graph.measure_us());
   }
   return best_us;
 }

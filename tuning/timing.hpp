@@ -17,8 +17,8 @@ class TimedGraph {
   [[nodiscard]] double replay_us(int untimed, int replays) const;
   /// The benchmark's figure: the median of 7 replays, after warming up.
   [[nodiscard]] double measure_us() const;
-  /// For a search: fewer replays, and only one if that is slower than `cutoff_us`.
-  [[nodiscard]] double estimate_us(double cutoff_us) const;
+  /// For a search: fewer replays, fewer still unless `precise`, and one if that is well above `cutoff_us`.
+  [[nodiscard]] double estimate_us(double cutoff_us, bool precise) const;
 
  private:
   const runtime::Stream& stream_;

@@ -5,7 +5,6 @@
 
 #include "cache/key.hpp"
 #include "codegen/choice.hpp"
-#include "codegen/names.hpp"
 #include "tuning/report.hpp"
 #include "tuning/search.hpp"
 
@@ -20,10 +19,9 @@ constexpr double search_share = 0.95;        // Of a job's time; its limits and 
 
 /// The same search of the same kernels on the same kind of GPU gives the same name.
 std::string journal_name(const runtime::Device& device, const TuneJob& job, Effort effort) {
-  return cache::digest_of(
-      describe(job.specs.front()).dump(), describe(device.target), hardware_key(device),
-      runtime::headers_digest(codegen::template_headers()),
-      fmt::format("{} {} {} {}", job.specs.size(), job.max_tokens, static_cast<int>(effort), job.expert_shares));
+  Json key = {describe(device.target), hardware_key(device), job.max_tokens, effort, job.expert_shares};
+  for (const Spec& spec : job.specs) key.push_back(describe(spec));
+  return cache::digest_of(key.dump(), runtime::headers_digest(codegen::template_headers()));
 }
 
 struct JobState {
@@ -164,7 +162,10 @@ class Tuner {
     const TuneJob& job = state.job;
     report["ranges"] = Json::array();
     const double deadline = search_share * seconds_for(index);
-    if (state.ranges.empty() || deadline <= 0) return;
+    if (state.ranges.empty()) return;
+    if (deadline <= 0)
+      throw Failure(Fault::invalid_argument, "the budget of {} s ended before its turn; give it more",
+                    plan_.budget_seconds);
     const bool quick = plan_.effort == Effort::quick;
     Contest contest(device_, probe, *state.queue, state.ranges,
                     {.reference_seconds = quick ? 0 : reference_share * deadline,

@@ -90,20 +90,23 @@ std::string Watch::fault_of(int status) const {
   }
 }
 
+pid_t fork_follower() {
+  const pid_t parent = ::getpid();
+  std::fflush(nullptr);
+  const pid_t child = ::fork();
+  // The parent may have died before the request.
+  if (child == 0 && (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != parent)) std::_Exit(EXIT_FAILURE);
+  return child;
+}
+
 int run_watched(const std::function<int(Watch&)>& work, const Log& log) {
   const std::shared_ptr<Watch> watch = shared_watch();
-  const pid_t parent = ::getpid();
   std::signal(SIGCHLD, SIG_DFL);  // Ignoring it would discard the child's status
   for (std::string last_loss;;) {
     *watch = {};
-    std::fflush(nullptr);
-    const pid_t child = ::fork();
+    const pid_t child = fork_follower();
     check_call(child >= 0, "start the tuning process");
-    if (child == 0) {
-      // The parent may have died before the request.
-      if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != parent) watch->lose("cannot follow the parent");
-      watch->run(work);
-    }
+    if (child == 0) watch->run(work);
     int status = 0;
     while (::waitpid(child, &status, 0) < 0) check_call(errno == EINTR, "wait for the tuning process");
 

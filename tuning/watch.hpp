@@ -1,6 +1,8 @@
 // A kernel that faults or hangs takes its process's CUDA context with it, so a search runs in a child process.
 #pragma once
 
+#include <sys/types.h>
+
 #include <array>
 #include <functional>
 
@@ -33,6 +35,9 @@ class Watch {
   Trial trial_;
   double limit_seconds_ = 0;  // 0 between trials
 };
+
+/// As fork, but the child is killed when the calling thread ends.
+[[nodiscard]] pid_t fork_follower();
 
 /// Runs `work` in a child process, and again in a new one each time that a trial ends it. Returns its exit status, and
 /// throws what it throws. The child never outlives the caller, which must have one thread and must not have used CUDA.
