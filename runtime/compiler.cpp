@@ -214,7 +214,8 @@ void Compiler::read_or_compile(const Source& source, const std::string& key, Slo
     throw Failure(failure.fault(), "{}. To build it ahead of time, {}run `{}`", failure.what(), preparation,
                   build_command(source));
   }
-  slot.cubin = std::make_shared<const Cubin>(nvrtc_->compile(source, options_));
+  slot.cubin = std::make_shared<const Cubin>(settings_.compile ? settings_.compile(source, target_, driver_version_)
+                                                               : nvrtc_->compile(source, options_));
   slot.wants_storing = true;
   ++compiled_;
   settings_.log(LogLevel::info, fmt::format("compiled {} for {} in {:.2f} s", source.name, target_.arch(),

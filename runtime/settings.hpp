@@ -2,12 +2,17 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string_view>
 #include <vector>
 
 #include "cache/store.hpp"
+#include "codegen/target.hpp"
 
 namespace moejit::runtime {
+
+struct Source;
+struct Cubin;
 
 /// As constructed here, it touches no disk and logs nothing.
 struct Settings {
@@ -18,6 +23,8 @@ struct Settings {
   std::filesystem::path nvrtc{};      ///< MOEJIT_NVRTC: this library file and no other
   std::filesystem::path cuda_home{};  ///< CUDA_HOME
   Log log = discard_log;              ///< MOEJIT_LOG sends it to stderr
+  /// Compiles in place of this process's NVRTC, which parses one source at a time.
+  std::function<Cubin(const Source&, const codegen::Target&, int driver_version)> compile{};
 
   /// A folder that the user names keeps the user's own permissions.
   void set_cache_dir(const std::filesystem::path& folder) {
