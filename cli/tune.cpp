@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/cache_files.hpp"
+#include "cli/compile_processes.hpp"
 #include "cli/gpu.hpp"
 #include "cli/tune_histogram.hpp"
 #include "tuning/built_in.hpp"
@@ -80,7 +81,9 @@ void print_comparisons(const Json& ranges) {
 }
 
 int tune_on_gpu(const TuneOptions& options, const tuning::TunePlan& plan, tuning::Watch& watch) {
-  const Gpu gpu(options.kernels, {});
+  CompileProcesses compilers(settings_of(options.kernels));
+  Gpu gpu(options.kernels, {});
+  compilers.serve(gpu.settings);
   const std::string cache = gpu.make_compiler().store().writable().string();
   if (cache.empty()) throw Failure(Fault::io, "there is no writable cache for the results; name a folder with --cache");
   plan.progress(fmt::format("Tuning on {}, for up to {} s", gpu.device.name, plan.budget_seconds));

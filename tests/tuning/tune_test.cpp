@@ -6,9 +6,11 @@
 #include <csignal>
 #include <fstream>
 
+#include "cli/compile_processes.hpp"
 #include "cli/tune_histogram.hpp"
 #include "codegen/choice.hpp"
 #include "codegen/error.hpp"
+#include "runtime/compiler.hpp"
 #include "tests/scratch_folder.hpp"
 #include "tuning/watch.hpp"
 
@@ -112,6 +114,23 @@ TEST_F(TuneTest, AHistogramIsReadAsPeopleSaveIt) {
   EXPECT_THAT([&] { return shares_in("expert,count\n0,1,000\n"); }, refusal("it has 3 cells"));
   EXPECT_THAT([&] { return shares_in("expert,count\n0,1\n4,1\n"); }, refusal("numbered from 0 to 3"));
   EXPECT_THAT([&] { return shares_in("expert,count\n0,1\n"); }, refusal("each token of the layer chooses 2"));
+}
+
+TEST(CompileProcesses, GiveWhatThisProcessWould) {
+  runtime::Settings settings = runtime::settings_from_environment();
+  settings.cache = {};
+  settings.no_compile = false;
+  runtime::Compiler here(settings, {});
+  cli::CompileProcesses processes(settings);
+  processes.serve(settings);
+  const std::array<runtime::Source, 2> sources{
+      {{"empty", R"(extern "C" __global__ void empty() {})"}, {"bad", "nonsense"}}};
+  const auto attempts = runtime::Compiler(settings, {}).attempt(sources);
+  const runtime::SharedCubin expected = here.cubins({sources.data(), 1}).front();
+  ASSERT_TRUE(attempts[0].cubin && attempts[1].error);
+  EXPECT_EQ(attempts[0].cubin->bytes, expected->bytes);
+  EXPECT_EQ(attempts[0].cubin->compiler_version, expected->compiler_version);
+  EXPECT_THAT([&] { std::rethrow_exception(attempts[1].error); }, refusal("nonsense"));
 }
 
 TEST(ModelSet, HasEachDistinctLayerOfEveryModelAndShardingThatWorks) {
