@@ -112,7 +112,7 @@ class CPlan:
         args = ctypes.byref(CArgs(ctypes.sizeof(CArgs), tensors, workspace.data_ptr(), workspace.nbytes))
 
         def run() -> None:
-            stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+            stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(0))
             self.check(self.library.moejit_plan_run(self.plan, args, stream))
 
         return run
@@ -126,7 +126,7 @@ class CPlan:
 def time_layer(gate_up: Tensor, down: Tensor) -> None:
     layer: Callable[..., Tensor] = moejit.MoeLayer(gate_up, down, top_k=TOP_K)
     plan = CPlan()
-    print(f"{'tokens':>6} {'host: MoeLayer':>15} {'fused_experts':>14} {'GPU: MoeLayer':>14} {'C ABI':>8}")
+    print(f"{'tokens':>6} {'host: MoeLayer':>15} {'fused_experts':>14} {'C ABI':>8} {'GPU: MoeLayer':>14} {'C ABI':>8}")
     for tokens in (1, 16, 256, 4096):
         x, output, workspace = floats(tokens, HIDDEN), floats(tokens, HIDDEN), plan.workspace(tokens)
         routings = floats(CALLS_IN_A_GRAPH, tokens, EXPERTS, dtype=torch.float32).unbind()
@@ -135,8 +135,8 @@ def time_layer(gate_up: Tensor, down: Tensor) -> None:
         direct[0]()
         assert torch.equal(layer(x, routings[0]), output)
         function = partial(moejit.fused_experts, x, gate_up, down, *routings[0].softmax(-1).topk(TOP_K))
-        hosts = [host_us(call, rounds=21 if tokens < 256 else 3) for call in (ours[0], function)]
-        print("{:6} {:15.1f} {:14.1f} {:14.1f} {:8.1f}".format(tokens, *hosts, *gpu_us(ours, direct)))
+        hosts = [host_us(call, calls=100 if tokens == 1 else 20) for call in (ours[0], function, direct[0])]
+        print("{:6} {:15.1f} {:14.1f} {:8.1f} {:14.1f} {:8.1f}".format(tokens, *hosts, *gpu_us(ours, direct)))
 
 
 def drop_in_calls(
