@@ -16,6 +16,7 @@ constexpr std::size_t configs_compiled_ahead = 4;
 constexpr double progress_seconds = 2;
 constexpr double most_spent_earlier = 0.75;  // Of the budget, so that a resumed search has time for its finals
 constexpr double search_share = 0.95;        // Of a job's time; its limits and its cubins come after
+constexpr double quick_overdraft = 4;        // A quick search soon ends by itself, and sooner for small layers
 
 /// The same search of the same kernels on the same kind of GPU gives the same name.
 std::string journal_name(const runtime::Device& device, const TuneJob& job, Effort effort) {
@@ -107,7 +108,8 @@ class Tuner {
     for (std::size_t later = index; later < states_.size(); ++later) {
       if (states_[later].earlier.result.empty()) weights += states_[later].job.weight;
     }
-    const double share = states_[index].job.weight / weights;
+    const double overdraft = plan_.effort == Effort::quick ? quick_overdraft : 1;
+    const double share = std::min(overdraft * states_[index].job.weight / weights, 1.0);
     const double spent = states_[index].earlier.seconds;
     return std::max(share * (left + spent) - spent, (1 - most_spent_earlier) * share * left);
   }
