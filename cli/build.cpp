@@ -2,6 +2,7 @@
 
 #include "api/prepare.hpp"
 #include "cli/cache_files.hpp"
+#include "cli/compile_processes.hpp"
 #include "codegen/spec.hpp"
 #include "importing/format.hpp"
 #include "ops/sources.hpp"
@@ -104,7 +105,9 @@ Targets targets_of(const BuildOptions& options, const std::vector<RecordedPlan>&
 }  // namespace
 
 int build(const BuildOptions& options) {
-  const runtime::Settings settings = cache_settings(options.kernels);
+  runtime::Settings settings = cache_settings(options.kernels);
+  std::optional<CompileProcesses> compilers;
+  if (!settings.no_compile) compilers.emplace(settings).serve(settings);
   cache::Files records;
   for (const std::string& path : options.records) read_for_import(path, records);
   const std::vector<RecordedPlan> recorded = recorded_plans(records, options.models.max_tokens);
