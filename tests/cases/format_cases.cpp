@@ -93,6 +93,49 @@ std::vector<Layer> gathering_and_copying(const Spec& spec, const codegen::Target
   return {usual, {codegen::generate(spec, target, other, format_tokens), format_tokens}};
 }
 
+/// Packed wgmma stages of two slices of 64, in each height of tile, with the fewest stages and with more. Those differ
+/// in how many blocks share an SM.
+void add_deep_stage_case(Table& table, const std::string& name, const Spec& spec) {
+  constexpr int tokens = 220;
+  const auto layers = [spec, is_sample = table.is_sample](const codegen::Target& target) {
+    std::vector<Layer> found;
+    for (const auto& [height, stages] : {std::pair{48, 5}, {16, 3}, {96, 3}, {144, 3}}) {
+      const codegen::Tile tile{256, 128, stages, 8};
+      const codegen::Config config{codegen::Family::wgmma, height, tile, tile};
+      found.push_back({codegen::generate(spec, target, config, tokens), tokens});
+      if (is_sample) break;
+    }
+    return found;
+  };
+  const auto check = [](const std::vector<Layer>& all) {
+    for (const Layer& layer : all) layer.check(layer.call(tokens));
+  };
+  table.cases.push_back({"DeepStages" + name, wgmma, layers, check, spec.weights});
+}
+
+/// K has an odd number of slices, and a narrow bf16 layer's integer weights are multiplied as two terms.
+void add_deep_stage_cases(Table& table) {
+  Spec spec{.experts = 3, .top_k = 2, .hidden = 832, .intermediate = 192, .weights = WeightFormat::int4};
+  spec.shared_intermediate = 256;
+  add_deep_stage_case(table, "", spec);
+  spec.shared_intermediate = 0;
+  Spec gemm = spec;
+  gemm.activation = Activation::none;
+  gemm.gemm_only = gemm.zero_points = true;
+  gemm.group_size = 64;
+  gemm.weight_layout = WeightLayout::wna16;
+  add_deep_stage_case(table, "Wna16", gemm);
+  if (table.is_sample) return;
+  gemm.weight_layout = WeightLayout::marlin;
+  add_deep_stage_case(table, "Marlin", gemm);
+  spec.dtype = spec.scale_dtype = DType::fp16;
+  spec.intermediate = 256;
+  for (const WeightFormat format : {WeightFormat::int4, WeightFormat::mxfp4, WeightFormat::nvfp4}) {
+    spec.weights = format;
+    add_deep_stage_case(table, "InFp16", spec);
+  }
+}
+
 /// One spec serves all of these, so that each format costs few kernels.
 void add_cases_of_every_format(Table& table) {
   for (int turn = 0; const WeightFormat format : quantized_formats) {
@@ -161,6 +204,7 @@ void check_quantizing_closely(const Layer& layer) {
 
 void add_format_cases(Table& table) {
   add_cases_of_every_format(table);
+  add_deep_stage_cases(table);
   table.add("Fp16ScalesInBf16",
             {.experts = 1,
              .top_k = 1,
