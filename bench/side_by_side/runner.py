@@ -83,7 +83,9 @@ class Contender:
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured
 
     def describe(self) -> str:
-        return f"{self.adapter.PACKAGE} {importlib.metadata.version(self.adapter.PACKAGE)}"
+        """A package that is only on the path has no version."""
+        found = importlib.metadata.distributions(name=self.adapter.PACKAGE)
+        return f"{self.adapter.PACKAGE} {next((each.version for each in found), '')}".strip()
 
     def prepare(self, row: Row, compile_only: bool) -> bool:
         """Captures a graph of each variant, or only calls each once. False where the contender has none."""

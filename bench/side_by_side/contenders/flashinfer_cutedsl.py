@@ -41,8 +41,8 @@ def _run(layer: Layer, tactic: Tactic, weights: tuple[Tensor, Tensor], x: Tensor
 def tactics(row: Row) -> list[Tactic]:
     """A few of the hundreds that its tuner would try, within that tuner's own rules."""
     if row.rows_per_expert <= 32:
-        return [Tactic(64, 64, 64), Tactic(64, 64, 128), Tactic(64, 128, 128), Tactic(64, 256, 128)]
-    found = [Tactic(64, 256, 128), Tactic(128, 128, 128), Tactic(128, 256, 256)]
+        return [Tactic(64, 64, 64), Tactic(64, 64, 128), Tactic(64, 128, 64), Tactic(64, 128, 128)]
+    found = [Tactic(64, 128, 128), Tactic(128, 128, 128), Tactic(128, 256, 256)]
     if row.layer.intermediate <= 384:
         return [*found, Tactic(128, 256, 128, along_rows=True), Tactic(128, 256, 256, along_rows=True)]
     return [*found, Tactic(128, 256, 256, swizzle=8), Tactic(128, 256, 256, swizzle=8, cluster=2)]
