@@ -93,7 +93,7 @@ Call<device::SortJob> sort_call(const Setup& setup, device::SortJob job) {
     // Blocks without slots of their own help with the padding.
     const int helpful =
         std::max(ceil_div(codegen::local_experts(setup.spec), warps), ceil_div(job.entry_count, 4 * shape.threads));
-    chunk_blocks = blocks = std::clamp(helpful, blocks, shape.most_blocks);
+    chunk_blocks = blocks = std::max(blocks, std::min(helpful, shape.most_blocks / 2));
   }
   job.warp_slots = 32 * steps;
   job.chunk_blocks = Divisor(chunk_blocks);
@@ -175,7 +175,10 @@ Call<device::TopKJob> call_for(const Setup& setup, const moejit_top_k_args& args
                   job.norm_epsilon);
   }
   tensors.check_overlaps();
-  const int kernel = job.tokens > setup.shapes[0].most ? static_cast<int>(setup.shapes.size()) - 1 : 0;
+  const bool is_long = job.tokens > setup.shapes[0].most;
+  const int kernel = is_long && (job.logits.type != device::Type::fp32 || setup.shapes.back().takes_fp32)
+                         ? static_cast<int>(setup.shapes.size()) - 1
+                         : 0;
   const Shape& shape = setup.shapes[kernel];
   return {job, {{{kernel, static_cast<unsigned>(ceil_div(job.tokens, shape.threads / shape.lanes))}}}};
 }

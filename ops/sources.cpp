@@ -33,24 +33,33 @@ Spec fields_read(Kind kind, const Spec& given) {
   return spec;
 }
 
+// The numbers in these three functions were measured on an H100.
+
+/// A whole warp finds a maximum soonest. Smaller teams take fewer instructions a token, which pays once the GPU is
+/// full.
 std::vector<Shape> top_k_shapes(const Spec& spec) {
   const int fewest_lanes = std::max({spec.top_k, spec.groups, codegen::ceil_div(spec.experts, 32)});
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(fewest_lanes)));
-  std::vector<Shape> shapes{{.function = "route_tokens", .threads = 128, .most = 2048}};
-  if (lanes < 32) shapes.push_back({.function = "route_tokens", .threads = 128, .lanes = lanes});
-  return shapes;
+  const int per_lane = codegen::ceil_div(spec.experts, lanes);
+  const Shape warp{.function = "route_tokens", .threads = 128, .most = 2048 + 64 * per_lane};
+  // Near ties between fp32 values send all of a warp's teams the slow way.
+  const Shape team{.function = warp.function, .threads = warp.threads, .lanes = lanes, .takes_fp32 = per_lane <= 8};
+  if (lanes <= 2 && per_lane <= 4) return {team};
+  if (lanes >= 16 || (codegen::uses_selection_bias(spec) && !team.takes_fp32)) return {warp};
+  return {warp, team};
 }
 
 std::vector<Shape> sort_shapes(const Spec& spec) {
-  const int experts = codegen::local_experts(spec);
-  const int warps = experts <= 1024 ? 16 : 8;
+  constexpr int warps = 8;
+  const int histogram_bytes = 4 * (codegen::local_experts(spec) + 1);
   return {{.function = "place_slots",
            .threads = 32 * warps,
-           .shared_bytes = 4 * (warps + 4) * (experts + 1) + 32,
+           .shared_bytes = (warps + 4) * histogram_bytes + 32,
            .depth = 8,
            .chunks = 32,
-           .most = 8192},
-          {.function = "count_slots", .threads = 1024, .shared_bytes = 4 * (experts + 1), .depth = 4}};
+           .most = 8192,
+           .most_blocks = 256},
+          {.function = "count_slots", .threads = 512, .shared_bytes = histogram_bytes, .depth = 8}};
 }
 
 std::vector<Shape> row_shapes(Kind kind, const Spec& spec) {
@@ -66,11 +75,18 @@ std::vector<Shape> row_shapes(Kind kind, const Spec& spec) {
   const auto element_bytes = static_cast<int>(runtime::size_of(spec.dtype));
   const auto shape_with = [&](int elements) {
     const int pieces = width / elements;
+    const int depth = kind == Kind::sum ? 1
+                                        : std::min(codegen::ceil_div(pieces, 32), elements == 1 ? 8
+                                                                                  : activates   ? 1
+                                                                                                : 2);
+    // Small blocks spread a short call widest, but starting them limits a long one unless each moves about 6 KB.
+    const int rows_moved = kind == Kind::sum ? spec.top_k + 1 : activates ? 2 + codegen::is_gated(spec) : 1;
+    const unsigned threads = codegen::ceil_div(6144, rows_moved * depth * elements * element_bytes);
     return Shape{.function = kind == Kind::sum ? "sum_rows"
                              : activates       ? "activate_rows"
                                                : "expand_rows",
-                 .threads = 128,
-                 .depth = kind == Kind::sum ? 1 : std::min(codegen::ceil_div(pieces, 32), elements == 1 ? 8 : 2),
+                 .threads = std::clamp(static_cast<int>(std::bit_ceil(threads)), 64, 256),
+                 .depth = depth,
                  .elements = elements,
                  .piece_bytes = elements * element_bytes,
                  .pieces = pieces};
@@ -98,6 +114,8 @@ codegen::Program program_for(const Setup& setup, const codegen::Target& target) 
   const auto [header, job] = setup.kind == Kind::top_k ? std::pair{"top_k", "TopKJob"}
                              : is_sort(setup.kind)     ? std::pair{"sort", "SortJob"}
                                                        : std::pair{"rows", "RowJob"};
+  // Asking for one resident block stops ptxas from saving registers by putting the loads one after another.
+  const std::string_view resident_blocks = setup.kind == Kind::top_k ? "" : ", 1";
   codegen::Program program{setup.spec, target, {}, {}};
   for (const Shape& shape : setup.shapes) {
     const std::string name = fmt::format("moejit_{}", shape.function);
@@ -109,17 +127,17 @@ namespace {{
 using namespace moejit::device;
 {}struct Shape {{
   static constexpr int threads = {}, shared_bytes = {}, lanes = {}, depth = {};
-  static constexpr int elements = {}, piece_bytes = {}, pieces = {}, chunks = {}, early = {};
+  static constexpr int elements = {}, piece_bytes = {}, pieces = {}, chunks = {};
 }};
 }}
 
-extern "C" __global__ void __launch_bounds__(Shape::threads, 1) {}(const __grid_constant__ {} job) {{
+extern "C" __global__ void __launch_bounds__(Shape::threads{}) {}(const __grid_constant__ {} job) {{
   {}<Layer, Shape>(job);
 }}
 )",
         target.has_dependent_launch(), header, codegen::layer_struct(setup.spec), shape.threads, shape.shared_bytes,
-        shape.lanes, shape.depth, shape.elements, shape.piece_bytes, shape.pieces, shape.chunks, shape.early, name, job,
-        shape.function);
+        shape.lanes, shape.depth, shape.elements, shape.piece_bytes, shape.pieces, shape.chunks, resident_blocks, name,
+        job, shape.function);
     program.kernels.push_back(
         {.name = name, .text = text, .threads = shape.threads, .shared_bytes = shape.shared_bytes});
   }

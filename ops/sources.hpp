@@ -30,9 +30,11 @@ struct Shape {
   int piece_bytes = 0;
   int pieces = 0;
   int chunks = 0;
-  int early = 0;
+
+  // These only choose among the kernels and size their grids.
   int most = 0;  ///< Past this many tokens (top-k) or slots (sorts), the op's second kernel is used
-  int most_blocks = 128;
+  int most_blocks = 0;
+  bool takes_fp32 = true;
 };
 
 /// Everything that a call's launches follow from.
@@ -40,7 +42,7 @@ struct Setup {
   Kind kind;
   Spec spec;  ///< Only the fields that the op reads, so that models share kernels
   /// top-k: a warp for each token, then smaller teams. Sorts: placing, then counting. The others: rows that are
-  /// aligned, then any rows. The second is left out where it would be the first again.
+  /// aligned, then any rows. One that would never be used is left out.
   std::vector<Shape> shapes;
   int device = 0;
 };

@@ -115,7 +115,7 @@ MOEJIT_API moejit_status moejit_op_create(int32_t kind, const moejit_spec* spec,
 MOEJIT_API void moejit_op_destroy(moejit_op* op);
 
 /* What a call with `slots` = T x k slots needs. It is 0 for few slots and for all but align and token index, and never
- * more than 512 bytes for each local expert. */
+ * more than 128 bytes for each local expert. */
 MOEJIT_API moejit_status moejit_op_workspace_bytes(const moejit_op* op, int64_t slots, size_t* bytes);
 
 /* Each checks the tensors and queues the op, which must be of its kind. None compiles, loads, allocates, locks or

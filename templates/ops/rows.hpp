@@ -18,9 +18,8 @@ struct RowShare {
   static MOEJIT_DEVICE RowShare start() {
     constexpr int warps_per_row = ceil_div(Shape::pieces, 32 * Shape::depth);
     const u32 warp = static_cast<u32>(ptx::block_index()) * (Shape::threads / 32) + warp_index();
-    if (Shape::early) ptx::let_next_kernel_start();
     ptx::wait_for_previous_kernel();
-    if (!Shape::early) ptx::let_next_kernel_start();
+    ptx::let_next_kernel_start();
     return {static_cast<int>(warp / warps_per_row),
             static_cast<int>(warp % warps_per_row) * 32 * Shape::depth + lane_index()};
   }
@@ -91,8 +90,9 @@ MOEJIT_DEVICE int row_of_choice(const RowJob& job, int token, int choice) {
   return kept && is_index(row, job.input_rows) ? row : -1;
 }
 
-template <class Layer, class Shape>
-MOEJIT_DEVICE void sum_rows(const RowJob& job) {
+/// Unless the call `Selects`, a token's rows are its own k, and their loads wait for no other.
+template <class Layer, class Shape, bool Selects>
+MOEJIT_DEVICE void sum_token(const RowJob& job) {
   using Part = Piece<Layer::dtype, Shape::elements>;
   const auto share = RowShare<Shape>::start();
   const int token = share.row;
@@ -100,21 +100,33 @@ MOEJIT_DEVICE void sum_rows(const RowJob& job) {
 
   // Lane j looks up choice j for the whole warp.
   const int choice = smaller(lane_index(), Layer::top_k - 1);
-  const float own_weight = job.weights.data == nullptr ? 1.0F : load_float(job.weights, token, choice);
-  const int own_row = row_of_choice<Layer>(job, token, choice);
+  const bool weighted = job.weights.data != nullptr;
+  const u32 weight_bits = weighted ? load_float_bits(job.weights, token, choice) : 0;
+  const int own_row = Selects ? row_of_choice<Layer>(job, token, choice) : 0;
   int rows[Layer::top_k];
   MOEJIT_UNROLL
-  for (int j = 0; j < Layer::top_k; ++j) rows[j] = ptx::shuffle(own_row, j);
+  for (int j = 0; j < Layer::top_k; ++j) rows[j] = Selects ? ptx::shuffle(own_row, j) : j;
+  const auto weight_of = [&](int j) {
+    return ptx::shuffle(own_row < 0 ? 0.0F : weighted ? decode_float(weight_bits, job.weights.type) : 1.0F, j);
+  };
 
   // A lane past the row's end repeats its last piece, to stay for the shuffles.
   const int piece = smaller(share.first_piece, Shape::pieces - 1);
   const bool exists = share.first_piece == piece;
   Part residual{};
   if (job.residual.data != nullptr && exists) residual = row_of<Part, Shape>(job.residual, token)[piece];
-  const SlotSum total(static_cast<const Part*>(job.input.data) + piece,
-                      static_cast<u32>(job.input.stride) / Part::count, rows,
-                      [&](int j) { return ptx::shuffle(own_row < 0 ? 0.0F : own_weight, j); });
+  const SlotSum total(row_of<Part, Shape>(job.input, Selects ? 0 : token * Layer::top_k) + piece,
+                      static_cast<u32>(job.input.stride) / Part::count, rows, weight_of);
   if (exists) row_of<Part, Shape>(job.output, token)[piece] = total.finish(residual, job.scale);
+}
+
+template <class Layer, class Shape>
+MOEJIT_DEVICE void sum_rows(const RowJob& job) {
+  if (job.indices.data == nullptr && job.mask.data == nullptr && job.ids.data == nullptr) {
+    sum_token<Layer, Shape, false>(job);
+  } else {
+    sum_token<Layer, Shape, true>(job);
+  }
 }
 
 }  // namespace moejit::device

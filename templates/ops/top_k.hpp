@@ -13,10 +13,8 @@ MOEJIT_DEVICE void route_tokens(const TopKJob& job) {
   const int own_token = first_token + lane_index() / Shape::lanes;
   // A team past the end repeats the last token, since the lanes of a warp must stay together.
   const int token = smaller(own_token, job.tokens - 1);
-  // Signalling first spares a short call 0.1 us, but would let later kernels' blocks crowd out a long call's.
-  if (Shape::early) ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   if (first_token >= job.tokens) return;
 
   const bool is_padding = job.is_padding != nullptr && job.is_padding[token] != 0;

@@ -121,8 +121,8 @@ void expect_sum(const RowForm& form, int k, int options) {
 
 TEST(Sum, EveryOptionMatches) {
   for (const RowForm& form : row_forms) {
-    for (const int options : std::initializer_list<int>{0, weighted | masked | with_residual, by_ids, by_ids | mapped,
-                                                        weighted | gathered | in_place}) {
+    for (const int options : std::initializer_list<int>{0, weighted | in_place, weighted | masked | with_residual,
+                                                        by_ids, by_ids | mapped, weighted | gathered | in_place}) {
       expect_sum(form, form.type == bf16 ? 8 : form.type == fp16 ? 1 : 25, options);
     }
   }

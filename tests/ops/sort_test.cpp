@@ -67,7 +67,7 @@ void expect_sorted(const Spec& spec, const Matrix& ids, int block_rows, bool por
 }
 
 std::vector<int> sort_sizes() {
-  if (machine::is_simulated()) return {0, 1, 77, 620, 1100, 1901};
+  if (machine::is_simulated()) return {0, 1, 77, 620, 1100};
   return {0, 1, 11, 77, 171, 620, 1365, 1366, 2730, 2731, 5461, 5462, 21846, 50001, 400003};
 }
 

@@ -12,7 +12,7 @@ using testing::DoubleNear;
 using testing::ElementsAre;
 using testing::Pointwise;
 
-constexpr Spec plain_router{.experts = 128, .top_k = 8};
+constexpr Spec plain_router{.experts = 64, .top_k = 8};
 constexpr Spec grouped_router{
     .experts = 8, .top_k = 2, .router = Router::sigmoid_grouped, .groups = 2, .top_groups = 1};
 
@@ -107,7 +107,8 @@ TEST(TopK, AnySizeAndTypeMatches) {
   expect_routing({.experts = 8, .top_k = 2}, bf16);
   expect_routing({.experts = 1025, .top_k = 22}, fp32);
   if (machine::is_simulated()) return;
-  for (const auto& [experts, k] : {std::pair{1, 1}, {2, 2}, {32, 32}, {256, 8}, {257, 1}, {512, 10}, {2048, 32}}) {
+  for (const auto& [experts, k] :
+       {std::pair{1, 1}, {2, 2}, {32, 32}, {128, 8}, {256, 8}, {257, 1}, {512, 10}, {2048, 32}}) {
     for (const DType type : {bf16, fp32}) expect_routing({.experts = experts, .top_k = k}, type);
   }
   expect_routing({.experts = 256, .top_k = 8, .router = Router::sigmoid_grouped, .groups = 8, .top_groups = 4}, fp32);
@@ -146,7 +147,7 @@ TEST(TopK, AnEpsilonIsAddedToTheSum) {
 TEST(TopK, SlotNumbersAndPaddingRows) {
   for (const int choice_major : {0, 1}) {
     const int tokens = many_tokens();
-    Routing call(plain_router, normal(bf16, tokens, 128));
+    Routing call(plain_router, normal(bf16, tokens, 64));
     Matrix numbers(int32, tokens, 8);
     call.args.slot_numbers = call.output(numbers);
     call.args.choice_major = choice_major;
@@ -163,13 +164,13 @@ TEST(TopK, SlotNumbersAndPaddingRows) {
 
 TEST(TopK, ABadRowGetsDistinctIdsAndHarmsNoOther) {
   for (const int tokens : {8, many_tokens()}) {
-    Matrix logits = normal(fp32, tokens, 128);
+    Matrix logits = normal(fp32, tokens, 64);
     Routing clean(plain_router, logits);
     clean.run();
     logits.set_row(3, {NAN});
     logits.set_row(4, {INFINITY});
     logits.set_row(5, {-INFINITY});
-    logits.set(6, 77, NAN);
+    logits.set(6, 47, NAN);
     Routing spoilt(plain_router, logits);
     spoilt.run();
     for (const int token : {0, 1, 2, 7}) {
@@ -177,16 +178,16 @@ TEST(TopK, ABadRowGetsDistinctIdsAndHarmsNoOther) {
       EXPECT_EQ(spoilt.weights.row(token), clean.weights.row(token));
     }
     for (const int token : {3, 4, 5}) EXPECT_THAT(spoilt.ids.row(token), ElementsAre(0, 1, 2, 3, 4, 5, 6, 7));
-    EXPECT_THAT(spoilt.ids.row(6), testing::Not(testing::Contains(77)));
+    EXPECT_THAT(spoilt.ids.row(6), testing::Not(testing::Contains(47)));
   }
 }
 
 TEST(TopK, LogitsThatDifferInTheLastBitAreToldApart) {
   Routing call(plain_router,
-               matrix(fp32, many_tokens(), 128, [](int t, int e) { return t == 9 ? 1 + e * 0x1p-23 : -e; }));
+               matrix(fp32, many_tokens(), 64, [](int t, int e) { return t == 9 ? 1 + e * 0x1p-23 : -e; }));
   call.run();
   EXPECT_THAT(call.ids.row(8), ElementsAre(0, 1, 2, 3, 4, 5, 6, 7));
-  EXPECT_THAT(call.ids.row(9), ElementsAre(127, 126, 125, 124, 123, 122, 121, 120));
+  EXPECT_THAT(call.ids.row(9), ElementsAre(63, 62, 61, 60, 59, 58, 57, 56));
 }
 
 }  // namespace
