@@ -35,7 +35,7 @@ struct TuneOptions {
   KernelOptions kernels;
   std::optional<double> budget;  ///< Seconds for the whole command
   std::string histogram;         ///< A file; empty for uniform and skewed routing
-  bool ops = true;
+  bool extras = true;
   bool quick = false;
   bool exhaustive = false;
   bool json = false;

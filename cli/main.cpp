@@ -189,7 +189,7 @@ void add_tune(CLI::App& app) {
   command
       .add_option("--histogram", options.histogram, "Time the routing in this CSV file, with columns expert and count")
       ->type_name("FILE");
-  command.add_flag("--ops,!--no-ops", options.ops, "Whether to tune the layers' stand-alone grouped GEMMs too");
+  command.add_flag("--extras,!--no-extras", options.extras, "Also tune the routed experts alone and the grouped GEMMs");
   command.add_flag("--quick", options.quick, "Time the defaults against only their likeliest rivals");
   command.add_flag("--exhaustive", options.exhaustive, "Then time a whole grid of configs, and compare")
       ->excludes("--quick");

@@ -33,14 +33,18 @@ tuning::TunePlan plan_of(const TuneOptions& options) {
   tuning::TunePlan plan;
   const std::vector<NamedSpec> layers = distinct_layers(options.models);
   const auto histogram = options.histogram.empty() ? std::nullopt : std::optional(Histogram(options.histogram));
-  for (const NamedSpec& layer : layers) {
-    add_job(plan.jobs, layer, 1, histogram ? histogram->shares_of_layer(layer) : std::vector<double>());
-  }
+  const auto add_layers = [&](const std::vector<NamedSpec>& some) {
+    for (const NamedSpec& layer : some) {
+      add_job(plan.jobs, layer, 1, histogram ? histogram->shares_of_layer(layer) : std::vector<double>());
+    }
+  };
+  add_layers(layers);
   const double usual_seconds = options.exhaustive ? exhaustive_seconds_per_layer : seconds_per_layer;
   plan.budget_seconds = options.budget.value_or(
       std::min(usual_seconds * static_cast<double>(plan.jobs.size()), tuning::max_budget_seconds));
   tuning::check_budget(plan.budget_seconds);
-  if (options.ops) {
+  if (options.extras) {
+    add_layers(distinct_routed_experts(layers));
     for (const NamedSpec& gemm : distinct_grouped_gemms(layers)) {
       add_job(plan.jobs, gemm, gemm_weight, histogram ? histogram->shares_of_gemm(gemm.spec) : std::vector<double>());
     }

@@ -16,7 +16,8 @@ constexpr double largest_count = 1e18;
 std::size_t histogram_column(const Cells& header, std::string_view name) {
   const auto is_it = [&](const std::string& cell) { return models::lower_case(cell) == name; };
   if (std::ranges::count_if(header, is_it) != 1) {
-    throw Failure(Fault::invalid_argument, "the header must have one column '{}', as in 'expert,count'", name);
+    throw Failure(Fault::invalid_argument,
+                  "the header must have one column '{}', with commas between, as in 'expert,count'", name);
   }
   return std::ranges::find_if(header, is_it) - header.begin();
 }

@@ -21,6 +21,21 @@ std::string sharding_text(const models::Shard& shard) {
   return (shard.tp == 1 ? "" : fmt::format(" tp{}", shard.tp)) + (shard.ep == 1 ? "" : fmt::format(" ep{}", shard.ep));
 }
 
+Spec without_router_and_shared_expert(Spec layer) {
+  const Spec plain;
+  layer.router = plain.router;
+  layer.renormalize = plain.renormalize;
+  layer.routed_scale = plain.routed_scale;
+  layer.groups = plain.groups;
+  layer.top_groups = plain.top_groups;
+  layer.norm_floor = plain.norm_floor;
+  layer.jitter = plain.jitter;
+  layer.hash_routing = plain.hash_routing;
+  layer.shared_intermediate = plain.shared_intermediate;
+  layer.shared_gate = plain.shared_gate;
+  return layer;
+}
+
 /// One model at one sharding.
 std::vector<NamedSpec> layers_of(const ModelOptions& options, int max_tokens) {
   const models::Model model = resolve_every_rank(options).front();
@@ -64,6 +79,16 @@ std::vector<NamedSpec> distinct_layers(const ModelSet& models) {
     add_shardings(layers, one, models);
   }
   return layers;
+}
+
+std::vector<NamedSpec> distinct_routed_experts(const std::vector<NamedSpec>& layers) {
+  std::vector<NamedSpec> routed;
+  for (const NamedSpec& layer : layers) {
+    const Spec spec = without_router_and_shared_expert(layer.spec);
+    if (std::ranges::count(layers, spec, &NamedSpec::spec) > 0 || models::why_refused(spec)) continue;
+    add_distinct(routed, {layer.name + " routed experts", spec, layer.max_tokens});
+  }
+  return routed;
 }
 
 std::vector<NamedSpec> distinct_grouped_gemms(const std::vector<NamedSpec>& layers) {

@@ -26,6 +26,10 @@ struct NamedSpec {
 /// not allow is left out with a warning; a model that allows none is a Failure.
 [[nodiscard]] std::vector<NamedSpec> distinct_layers(const ModelSet& models);
 
+/// The layers as an engine calls them that routes, and runs the shared expert, by itself. Each once, and none that is
+/// among the layers.
+[[nodiscard]] std::vector<NamedSpec> distinct_routed_experts(const std::vector<NamedSpec>& layers);
+
 /// The layers' stand-alone grouped GEMMs, each once. They take a row for each slot, so their `max_tokens` is larger.
 [[nodiscard]] std::vector<NamedSpec> distinct_grouped_gemms(const std::vector<NamedSpec>& layers);
 

@@ -58,7 +58,16 @@ def main() -> None:
         flags = f"--weights {weights} {SHAPES[weights]}"
         print(f"\n{flags}", flush=True)
         with tempfile.TemporaryDirectory() as cache:
-            command = [options.moejit, "tune", *flags.split(), "--exhaustive", "--no-ops", "--json", "--cache", cache]
+            command = [
+                options.moejit,
+                "tune",
+                *flags.split(),
+                "--exhaustive",
+                "--no-extras",
+                "--json",
+                "--cache",
+                cache,
+            ]
             output = subprocess.check_output([*command, *extra], text=True)
         if options.reports:
             (options.reports / f"{weights}.json").write_text(output)

@@ -45,7 +45,7 @@ def main() -> None:
     options, extra = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as cache:
-        command = [options.moejit, "tune", *presets(options.moejit), "--no-ops", "--json", "--cache", cache]
+        command = [options.moejit, "tune", *presets(options.moejit), "--no-extras", "--json", "--cache", cache]
         command += ["--max-tokens", str(MAX_TOKENS), *([] if options.full else ["--quick"]), *extra]
         output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
         if not output:

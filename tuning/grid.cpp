@@ -1,6 +1,7 @@
 #include "tuning/grid.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "codegen/shape.hpp"
@@ -31,9 +32,15 @@ Config with_tile(Config config, const Tile& tile) {
   return config;
 }
 
-void add_each_tile_replaced(ConfigList& configs, const Config& config, Tile Config::*which,
-                            const std::vector<Tile>& tiles) {
-  for (const Tile& tile : tiles) configs.emplace_back(config).*which = tile;
+/// A GEMM alone has no use for a second tile.
+void add_each_tile_replaced(ConfigList& configs, const Spec& spec, const Config& config,
+                            const std::function<std::vector<Tile>(const Tile&)>& replacements) {
+  for (const Tile& tile : replacements(config.up)) {
+    Config& changed = configs.emplace_back(with_tile(config, tile));
+    if (!spec.gemm_only) changed.down = config.down;
+  }
+  if (spec.gemm_only) return;
+  for (const Tile& tile : replacements(config.down)) configs.emplace_back(config).down = tile;
 }
 
 /// Those that differ in one size come first.
@@ -103,7 +110,7 @@ ConfigList wgmma_neighbours(const Grid& grid, const Config& config) {
 void add_all_wgmma(ConfigList& configs, const Grid& grid, int tokens) {
   ConfigList deepest;
   for (const int rows : {128, 256}) {
-    for (const int depth : {64, 128}) {
+    for (const int depth : {64, 128, 256}) {
       for (const bool copies : {false, true}) {
         add_deepest(deepest, grid, {Family::wgmma, tokens, {.depth = depth}, {}, copies}, rows);
       }
@@ -122,9 +129,7 @@ ConfigList Grid::neighbours(const Config& config) const {
   if (config.family == Family::stream) {
     for (const int steps : {-1, 1, -2, 2}) configs.emplace_back(config).tokens += steps * token_step;
   }
-  for (const auto which : {&Config::up, &Config::down}) {
-    add_each_tile_replaced(configs, config, which, tiles_near(config.*which));
-  }
+  add_each_tile_replaced(configs, spec, config, tiles_near);
   return legal_only(*this, configs);
 }
 
@@ -140,9 +145,7 @@ ConfigList Grid::all_with_equal_tiles() const {
 
 ConfigList Grid::all_with_one_tile_of(const Config& config) const {
   ConfigList configs;
-  for (const auto which : {&Config::up, &Config::down}) {
-    add_each_tile_replaced(configs, config, which, all_tiles(config.family));
-  }
+  add_each_tile_replaced(configs, spec, config, [&](const Tile&) { return all_tiles(config.family); });
   return legal_only(*this, configs);
 }
 

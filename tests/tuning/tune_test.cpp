@@ -142,6 +142,9 @@ TEST(ModelSet, HasEachDistinctLayerOfEveryModelAndShardingThatWorks) {
   EXPECT_THAT(layers,
               ElementsAre(named("qwen3-30b"), named("qwen3-30b tp2"), named("olmoe-1b-7b"), named("olmoe-1b-7b tp2")));
   EXPECT_EQ(cli::distinct_grouped_gemms(layers).front().max_tokens, 8 * models.max_tokens);
+  EXPECT_THAT(cli::distinct_routed_experts({layers.front()}), ElementsAre());
+  models.model.names = {"qwen3.5-35b"};
+  EXPECT_EQ(cli::distinct_routed_experts(cli::distinct_layers(models)).at(0).spec.shared_intermediate, 0);
   models.tp = {7};
   EXPECT_THROW(std::ignore = cli::distinct_layers(models), Failure);
 }
