@@ -75,10 +75,8 @@ std::vector<Shape> row_shapes(Kind kind, const Spec& spec) {
   const auto element_bytes = static_cast<int>(runtime::size_of(spec.dtype));
   const auto shape_with = [&](int elements) {
     const int pieces = width / elements;
-    const int depth = kind == Kind::sum ? 1
-                                        : std::min(codegen::ceil_div(pieces, 32), elements == 1 ? 8
-                                                                                  : activates   ? 1
-                                                                                                : 2);
+    const int wanted_depth = elements == 1 ? 8 : activates ? 1 : 2;
+    const int depth = kind == Kind::sum ? 1 : std::min(codegen::ceil_div(pieces, 32), wanted_depth);
     // Small blocks spread a short call widest, but starting them limits a long one unless each moves about 6 KB.
     const int rows_moved = kind == Kind::sum ? spec.top_k + 1 : activates ? 2 + codegen::is_gated(spec) : 1;
     const unsigned threads = codegen::ceil_div(6144, rows_moved * depth * elements * element_bytes);
@@ -98,16 +96,14 @@ std::vector<Shape> row_shapes(Kind kind, const Spec& spec) {
 
 }  // namespace
 
-Setup setup_for(Kind kind, const Spec& given) {
+Setup setup_for(Kind kind, const Spec& spec) {
   if (!codegen::is_known(kind)) {
     throw Failure(Fault::invalid_argument, "kind is {}; use one of {}", static_cast<int>(kind),
                   fmt::join(codegen::names<Kind>, ", "));
   }
-  const Spec spec = fields_read(kind, given);
-  return {kind, spec,
-          kind == Kind::top_k ? top_k_shapes(spec)
-          : is_sort(kind)     ? sort_shapes(spec)
-                              : row_shapes(kind, spec)};
+  const Spec read = fields_read(kind, spec);
+  if (kind == Kind::top_k) return {kind, read, top_k_shapes(read)};
+  return {kind, read, is_sort(kind) ? sort_shapes(read) : row_shapes(kind, read)};
 }
 
 codegen::Program program_for(const Setup& setup, const codegen::Target& target) {
@@ -151,6 +147,7 @@ std::vector<codegen::Program> programs_for_layer(const Spec& layer, const codege
   }
   // Engines often scale and normalise the weights themselves, and align all the experts, with or without a map.
   Spec router = layer;
+  if (layer.router == Router::topk_then_softmax) router.router = Router::softmax;
   router.routed_scale = 1;
   for (const bool set : {false, true}) {
     router.renormalize = set;

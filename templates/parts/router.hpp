@@ -85,7 +85,8 @@ class TokenRouter {
       keep_best_groups<Lanes, Layer::groups, Layer::experts / Layer::groups, Layer::top_groups,
                        kind == Router::sigmoid_grouped>(keys);
     }
-    return top_k < Lanes, in_layer ? 1 : Layer::top_k + 1 > (keys, rounds, by_logits && logits_.type != Type::fp32);
+    constexpr int unrolled_rounds = in_layer ? 1 : Layer::top_k + 1;
+    return top_k<Lanes, unrolled_rounds>(keys, rounds, by_logits && logits_.type != Type::fp32);
   }
 
   template <class Value>
