@@ -70,6 +70,10 @@ void run_plan(const Spec& spec, Args& args);
 /// The same for a whole layer, whose Spec first gets the sizes and flags that follow from the tensors.
 void run_layer(Spec spec, Args& args);
 
+/// The same into a new tensor like the input, or of bf16 for an 8-bit input.
+[[nodiscard]] TorchTensor run_experts(const Spec& spec, Args& args, const TorchTensor& input,
+                                      const TorchTensor& weights, const TorchTensor& ids);
+
 template <class OpArgs>
 void run_op(OpKind kind, const Spec& spec, const OpArgs& args, int device) {
   kept_op(kind, spec, device).run(args, current_stream(device));

@@ -74,19 +74,13 @@ TorchTensor enginex_fused_experts(const TorchTensor& input, const TorchTensor& w
   const MaybeTensor down_scales = spread_scales("w2_scale", w2_scale, experts, per_tensor ? 1 : hidden, true);
 
   Args args;
-  args.input = describe(input);
-  TorchTensor output = allocate(args.input.device, shape_of(args.input), input.scalar_type());
-  args.output = describe(output);
-  args.ids = describe(ids);
-  args.weights = describe(weights);
   args.gate_up = describe(gate_up);
   args.down = describe(down);
   args.gate_up_scales = describe(gate_up_scales);
   args.down_scales = describe(down_scales);
   args.input_scale = describe(a1_scale);
   args.activation_scale = describe(a2_scale);
-  run_layer(spec, args);
-  return output;
+  return run_experts(spec, args, input, weights, ids);
 }
 
 }  // namespace

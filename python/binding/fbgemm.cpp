@@ -6,34 +6,21 @@ namespace {
 
 enum FusedQuant : std::int64_t { no_quant, smooth_dynamic_quant, dynamic_quant };
 
-bool is_8_bit(const TorchTensor& tensor) {
-  return tensor.scalar_type() == ScalarType::Char || tensor.scalar_type() == ScalarType::Float8_e4m3fn;
-}
-
 TorchTensor fused_moe(const TorchTensor& input, const TorchTensor& gate_up, const TorchTensor& down,
                       const TorchTensor& ids, const TorchTensor& weights, const MaybeTensor& input_scales,
                       const MaybeTensor& gate_up_scales, const MaybeTensor& down_scales,
                       const MaybeTensor& smooth_scales, std::int64_t /*block_m*/, bool gate_only, std::int64_t mode) {
-  const bool quantized = is_8_bit(gate_up);
+  const bool quantized = gate_up.element_size() == 1;
   require(mode >= no_quant && mode <= dynamic_quant,
           "fused_quant is {}; use 0 for none, 1 for smooth dynamic or 2 for dynamic quantisation", mode);
   require(quantized || mode == no_quant, "fused_quant is {}, which needs int8 or float8_e4m3fn weights, not {}", mode,
           toString(gate_up.scalar_type()));
   require(mode != smooth_dynamic_quant || smooth_scales, "fused_quant is 1, which needs smooth_scales");
   Args args;
-  args.input = describe(input);
-  TorchTensor output =
-      allocate(args.input.device, shape_of(args.input), is_8_bit(input) ? ScalarType::BFloat16 : input.scalar_type());
-  args.output = describe(output);
-  args.ids = describe(ids);
-  args.weights = describe(weights);
   args.gate_up = describe(gate_up);
   args.down = describe(down);
   Spec spec{.activation = gate_only ? Activation::gelu_tanh : Activation::geglu_tanh};
-  if (!quantized) {
-    run_layer(spec, args);
-    return output;
-  }
+  if (!quantized) return run_experts(spec, args, input, weights, ids);
 
   spec.weights = dtype_of(args.gate_up) == DType::int8 ? WeightFormat::int8_w8a8 : WeightFormat::fp8_channel;
   spec.weight_only = mode == no_quant;
@@ -48,8 +35,7 @@ TorchTensor fused_moe(const TorchTensor& input, const TorchTensor& gate_up, cons
   args.gate_up_scales = describe(first);
   args.down_scales = describe(second);
   args.smoothing = describe(smoothing);
-  run_layer(spec, args);
-  return output;
+  return run_experts(spec, args, input, weights, ids);
 }
 
 }  // namespace

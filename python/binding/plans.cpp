@@ -125,6 +125,18 @@ void run_layer(Spec spec, Args& args) {
   run_plan(spec, args);
 }
 
+TorchTensor run_experts(const Spec& spec, Args& args, const TorchTensor& input, const TorchTensor& weights,
+                        const TorchTensor& ids) {
+  args.input = describe(input);
+  args.weights = describe(weights);
+  args.ids = describe(ids);
+  const ScalarType dtype = input.element_size() == 1 ? ScalarType::BFloat16 : input.scalar_type();
+  TorchTensor output = allocate(args.input.device, shape_of(args.input), dtype);
+  args.output = describe(output);
+  run_layer(spec, args);
+  return output;
+}
+
 void run_top_k(Spec spec, TopKArgs& args, const TorchTensor& logits, const TorchTensor& weights,
                const TorchTensor& ids) {
   args.logits = describe(logits);

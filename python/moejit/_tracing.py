@@ -31,13 +31,13 @@ for _name in (
 
 
 @torch.library.register_fake("moejit::layer")
-@torch.library.register_fake("moejit::enginex_fused_experts")
 def _like_input(x: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
+@torch.library.register_fake("moejit::enginex_fused_experts")
 @torch.library.register_fake("moejit::fused_moe")
-def _fused_moe(x: Tensor, *others: object) -> Tensor:
+def _like_input_in_16_bits(x: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.bfloat16 if x.element_size() == 1 else x.dtype)
 
 

@@ -27,7 +27,7 @@ def five_stages(x, gate_up, down, logits, start, end):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "start", "end"), [(7, 0, EXPERTS), (100, 0, EXPERTS), (7, 2, 6)])
+@pytest.mark.parametrize(("tokens", "start", "end"), [(7, 0, EXPERTS), (100, 0, EXPERTS), (7, 2, 6), (0, 0, EXPERTS)])
 def test_the_ixformer_stages_equal_the_fused_layer(tokens, start, end):
     torch.manual_seed(0)
     x, gate_up, down = (tensor.cuda() for tensor in random_experts(tokens=tokens)[:3])

@@ -1,6 +1,7 @@
 """MoeLayer, fused_experts and Importer."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import contracts as plain
 import moejit
@@ -100,14 +101,34 @@ def test_a_compiled_layer_replays_graphs():
 
 
 @pytest.mark.gpu
-def test_a_miss_without_a_compiler_is_named_and_not_kept(tmp_path):
+def test_a_miss_without_a_compiler_is_named_and_a_capture_may_tune(tmp_path):
     tensors = random_experts()
-    moejit.configure(no_compile=True)
+    # A Spec that no cache has, with the same arithmetic
+    call = partial(moejit.fused_experts, *on("cuda", *tensors), routed_scale=2 + hash(tmp_path) % 999983)
+    graph = torch.cuda.CUDAGraph()
     try:
-        with pytest.raises(RuntimeError, match="not cached|moejit build"):
-            moejit.fused_experts(*on("cuda", *tensors), routed_scale=1 + hash(tmp_path) % 9973)
+        moejit.configure(no_compile=True)
+        with pytest.raises(RuntimeError, match="moejit build"):
+            call()
+        moejit.configure(no_compile=False, tune=True, tune_seconds=1)
+        with torch.cuda.graph(graph):
+            result = call()
     finally:
-        moejit.configure(no_compile=False)
+        moejit.configure(no_compile=False, tune=False)
+    graph.replay()
+    assert_rows_close(result, plain.experts_sum(*tensors))
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_is_named():
+    tensors = on("cuda", *random_experts(tokens=100_000))
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with pytest.raises(RuntimeError, match="CUDA out of memory"):
+            moejit.fused_experts(*tensors)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.gpu
