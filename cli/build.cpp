@@ -20,22 +20,6 @@ struct RecordedPlan {
   int max_tokens;
 };
 
-/// The layer as an engine calls it that routes, and runs the shared expert, by itself.
-Spec routed_experts_of(Spec layer) {
-  const Spec plain;
-  layer.router = plain.router;
-  layer.renormalize = plain.renormalize;
-  layer.routed_scale = plain.routed_scale;
-  layer.groups = plain.groups;
-  layer.top_groups = plain.top_groups;
-  layer.norm_floor = plain.norm_floor;
-  layer.jitter = plain.jitter;
-  layer.hash_routing = plain.hash_routing;
-  layer.shared_intermediate = plain.shared_intermediate;
-  layer.shared_gate = plain.shared_gate;
-  return layer;
-}
-
 /// All but the layer's own plan: what else a user of that model may call.
 void add_extras(api::CacheBuilder& builder, const NamedSpec& layer, const codegen::Target& target) {
   const std::string flags = fmt::format("{} --max-tokens {}", runtime::flags_of(layer.spec), layer.max_tokens);
@@ -46,9 +30,9 @@ void add_extras(api::CacheBuilder& builder, const NamedSpec& layer, const codege
   }
   builder.add(runtime::sources_of(programs), target, flags);
   builder.add({tuning::probe_source()}, target, flags);
-  for (const NamedSpec& gemm : distinct_grouped_gemms({layer})) builder.add_plan(gemm.spec, gemm.max_tokens, target);
-  const Spec routed = routed_experts_of(layer.spec);
-  if (!models::why_refused(routed)) builder.add_plan(routed, layer.max_tokens, target);
+  for (const std::vector<NamedSpec>& plans : {distinct_grouped_gemms({layer}), distinct_routed_experts({layer})}) {
+    for (const NamedSpec& plan : plans) builder.add_plan(plan.spec, plan.max_tokens, target);
+  }
 }
 
 void add_one_op(api::CacheBuilder& builder, const BuildOptions& options, const Targets& targets) {
