@@ -68,7 +68,10 @@ def main() -> None:
                 "--cache",
                 cache,
             ]
-            output = subprocess.check_output([*command, *extra], text=True)
+            tuning = subprocess.run([*command, *extra], stdout=subprocess.PIPE, text=True, check=False)
+        if tuning.returncode != 0:
+            raise SystemExit("moejit tune failed")
+        output = tuning.stdout
         if options.reports:
             (options.reports / f"{weights}.json").write_text(output)
         met.append(compare(json.loads(output)["layers"][0]))

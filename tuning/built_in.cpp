@@ -13,6 +13,7 @@ Spec speed_class(Spec spec) {
   spec.routed_scale = plain.routed_scale;
   spec.norm_floor = plain.norm_floor;
   spec.jitter = plain.jitter;
+  spec.hash_routing = plain.hash_routing;
   spec.activation_limit = plain.activation_limit;
   spec.activation_alpha = plain.activation_alpha;
   spec.first_expert = plain.first_expert;

@@ -7,7 +7,7 @@
 
 namespace moejit::tuning {
 
-/// The spec with its defaults in the fields that only enter the kernels as constants, and so leave their speed alone.
+/// The spec with its defaults in the fields that leave the kernels' speed alone: constants, and where ids come from.
 [[nodiscard]] Spec speed_class(Spec spec);
 
 /// Layers that were tuned up to some token count. Each lists only the ranges in which the default was beaten.

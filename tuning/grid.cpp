@@ -138,6 +138,7 @@ ConfigList Grid::all_with_equal_tiles() const {
   for (const Tile& tile : all_tiles(Family::few)) configs.push_back({Family::few, tokens, tile, tile});
   for (int size = token_step; size <= most_tile_tokens; size += token_step) {
     add_all_wgmma(configs, *this, size);
+    if (size > std::max(tokens, token_step)) continue;  // No expert has more rows than the call has tokens
     for (const Tile& tile : all_tiles(Family::stream)) configs.push_back({Family::stream, size, tile, tile});
   }
   return legal_only(*this, configs);

@@ -15,7 +15,7 @@ constexpr std::size_t most_finalists = 4;
 constexpr double finalist_margin = 1.03;
 constexpr int playoff_rounds = 3;
 // A quick search spends no finals on a gain below this.
-constexpr double quick_gain = 0.985;
+constexpr double quick_gain = 0.975;
 
 // What is set aside for the finals: this many trials a range, but no more than this share of the time.
 constexpr double final_trials = 24;
