@@ -163,7 +163,8 @@ class GemmCases {
     spec.gemm_only = true;
     if (spec.layout != Layout::tokens) spec.top_k = 1;
     const auto check = [](const Layer& layer) {
-      if (layer.program.spec.weight_layout != WeightLayout::own) check_unpacked_product(layer);
+      const Spec& its = layer.program.spec;
+      if (its.weight_layout != WeightLayout::own && its.activation == Activation::none) check_unpacked_product(layer);
       check_gemm(layer);
     };
     std::vector<Kernels> kernels = table_.is_sample || spec.indexed_groups ? sampled : sorting_families;
@@ -241,6 +242,10 @@ void add_foreign_layouts(GemmCases& cases, WeightLayout layout) {
   spec.experts = 3;
   spec.zero_points = false;
   cases.add(fmt::format("{}Deep", name), spec);
+  spec.hidden = 256;
+  spec.activation = Activation::silu;
+  spec.dtype = spec.scale_dtype = DType::bf16;
+  cases.add(fmt::format("{}Silu", name), spec);
 }
 
 void add_marlin_floats(GemmCases& cases) {
