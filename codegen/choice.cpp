@@ -16,8 +16,8 @@ class Chooser {
  public:
   Chooser(const Spec& spec, const Target& target, int tokens, std::size_t wanted)
       : spec_(spec), target_(target), tokens_(tokens), wanted_(wanted) {
-    if (tokens <= tokens_best_left_unsorted()) offer_few();
-    if (spec.gemm_only && leaves_wide_tiles_idle()) offer_narrow_stream();
+    if (is_best_left_unsorted()) offer_few();
+    if (leaves_wide_tiles_idle()) offer_narrow_stream();
     offer_wgmma();
     if (configs_.empty() && target.has_wgmma() && !spec.weight_only) offer_few();
     offer_stream();
@@ -52,22 +52,37 @@ class Chooser {
   /// What few experts exceed under even routing. A second tile would read an expert's weights again.
   [[nodiscard]] double busy_rows() const { return std::min<double>(tokens_, mean_rows() + 3 * std::sqrt(mean_rows())); }
 
-  /// The few-token kernels save about 5 us, and then stream more slowly where they decode, read narrow strips, or have
-  /// too few down blocks to fill the GPU.
-  [[nodiscard]] int tokens_best_left_unsorted() const {
-    if (spec_.transposed || spec_.hidden < 1536) return 1;
-    return spec_.weights == WeightFormat::native ? 8 : 4;
+  /// A shared expert has every token. That counts once its extra passes would be a few percent of the weights.
+  [[nodiscard]] double busiest_rows() const {
+    return std::int64_t{shared_slices(spec_)} * tokens_ > 4 * local_experts(spec_) ? tokens_ : busy_rows();
   }
 
-  /// A GEMM alone has no few-token kernels, and a handful of experts make too few wide tiles for the SMs.
+  /// Under even routing.
+  [[nodiscard]] double used_experts() const {
+    return local_experts(spec_) * -std::expm1(-mean_rows()) + shared_slices(spec_);
+  }
+
+  /// The few-token kernels save about 5 us, and then stream more slowly where they decode, read narrow strips, or have
+  /// too few down blocks to fill the GPU.
+  [[nodiscard]] bool is_best_left_unsorted() const {
+    const double bytes =
+        used_experts() * static_cast<double>(weight_bytes(spec_, gate_up_matrix(spec_, spec_.intermediate)));
+    if (spec_.transposed) return tokens_ == 1 && (bytes < 130e6 || !target_.has_wgmma());
+    if (tokens_ > 1 && tokens_ * slots_per_token(spec_) >= 16 && bytes > 250e6) return false;
+    return tokens_ <= (spec_.hidden < 1536 ? 2 : spec_.weights == WeightFormat::native ? 8 : 4);
+  }
+
+  /// An SM decodes little faster than its share of memory, so a wave or two of wide tiles must fill them all.
   [[nodiscard]] bool leaves_wide_tiles_idle() const {
-    const int experts = std::min(tokens_ * spec_.top_k, local_experts(spec_));
-    return busy_rows() <= 16 &&
-           experts * ceil_div(spec_.intermediate, spec_.weights == WeightFormat::native ? 128 : 256) < 100;
+    if (busy_rows() > 16 || !(spec_.gemm_only || is_packed(spec_))) return false;
+    const int rows = spec_.intermediate * (is_gated(spec_) ? 2 : 1);
+    const double tiles = used_experts() * ceil_div(rows, spec_.weights == WeightFormat::native ? 128 : 256);
+    if (spec_.gemm_only && tiles > 100) return is_packed(spec_) && tiles > 132 && tiles < 200;
+    return tiles < 264;
   }
 
   void offer_narrow_stream() {
-    const Tile tile{64, spec_.weights == WeightFormat::native ? 128 : 256, 4, 2};
+    const Tile tile{64, spec_.gemm_only && spec_.weights != WeightFormat::native ? 256 : 128, 4, 2};
     offer({Family::stream, 16, tile, tile});
   }
 
@@ -92,7 +107,10 @@ class Chooser {
       std::swap(ups[0], ups[2]);
     }
     // Down blocks that cannot be resident from the start cannot fetch their weights early.
-    if (spec_.hidden > 4608) downs.insert(downs.begin(), {32, spec_.weights == WeightFormat::native ? 64 : 128, 2, 8});
+    if (spec_.hidden > 4608) {
+      downs.insert(spec_.intermediate <= 512 ? downs.begin() : downs.end(),
+                   {32, spec_.weights == WeightFormat::native ? 64 : 128, 2, 8});
+    }
     for (const Tile& up : ups) {
       for (const Tile& down : downs) offer({Family::few, tokens, up, down});
     }
@@ -103,6 +121,9 @@ class Chooser {
     return {Family::wgmma, tokens, tile, tile, copies};
   }
 
+  /// A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
+  [[nodiscard]] bool copy_pays(int least_rows) const { return spec_.intermediate >= 2048 && mean_rows() > least_rows; }
+
   /// A packed stage holds few bytes, so it takes all the stages that fit to keep memory busy.
   void offer_packed_wgmma_tile(int tokens, int depth, bool copies = false, int resident_blocks = 1) {
     for (int stages = 16; stages > 2; --stages) {
@@ -112,19 +133,22 @@ class Chooser {
     }
   }
 
-  void offer_packed_wgmma(bool copy_pays) {
+  void offer_packed_wgmma() {
     // Two slices in a stage halve the barriers and let decoding overlap, but an odd slice at the end is paid for twice.
     const bool odd_slices = ceil_div(spec_.hidden, 64) % 2 != 0;
+    // A slice has only 32 bytes of each of wna16's rows, and each row's scales are a request of their own.
+    const bool rows_are_apart = spec_.weight_layout == WeightLayout::wna16;
     for (const int tokens : {16, 32, 48, 96}) {
       if (busy_rows() > tokens + 1 || tokens > std::max(32.0, 2 * busy_rows())) continue;
+      if (rows_are_apart && spec_.hidden % 256 == 0) offer_packed_wgmma_tile(tokens, 256);
       // Few experts make few, long jobs, and two of those on one SM leave others idle.
-      if (local_experts(spec_) >= 32) offer_packed_wgmma_tile(tokens, odd_slices ? 64 : 128, false, 2);
+      if (local_experts(spec_) >= 64 && !rows_are_apart)
+        offer_packed_wgmma_tile(tokens, odd_slices ? 64 : 128, false, 2);
       offer_packed_wgmma_tile(tokens, 128);
       offer_packed_wgmma_tile(tokens, 64);
     }
-    if (copy_pays) offer_packed_wgmma_tile(160, 64, true);
-    // wna16's rows have only 32 bytes in a slice.
-    if (spec_.weight_layout == WeightLayout::wna16) offer_packed_wgmma_tile(144, 128);
+    if (copy_pays(96)) offer_packed_wgmma_tile(160, 64, true);
+    if (rows_are_apart || (!odd_slices && spec_.layout == Layout::tokens)) offer_packed_wgmma_tile(144, 128);
     if (spec_.layout != Layout::tokens) offer_packed_wgmma_tile(160, 64);
     offer_packed_wgmma_tile(144, 64);
     offer_packed_wgmma_tile(160, 64, true);
@@ -134,18 +158,17 @@ class Chooser {
   /// While memory binds, small jobs balance best. Past that, a large tile halves the tokens' traffic from L2.
   void offer_wgmma() {
     if (!target_.has_wgmma()) return;
-    // A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
-    const bool copy_pays = spec_.intermediate >= 4096 && mean_rows() > 256;
     if (is_bytewise(spec_)) {
-      if (mean_rows() <= 8) offer(wgmma_config(16, 256, 6));
-      if (busy_rows() <= 32) offer(wgmma_config(32, 256, 5));
+      if (mean_rows() <= 8 && busiest_rows() <= 32) offer(wgmma_config(16, 256, 6));
+      if (busiest_rows() <= 32) offer(wgmma_config(32, 256, 5));
       for (const bool copies : {false, true}) offer(wgmma_config(128, 256, 4, copies));
     } else if (is_packed(spec_)) {
-      offer_packed_wgmma(copy_pays);
+      offer_packed_wgmma();
     } else {
-      if (busy_rows() <= 32) offer(wgmma_config(32, 128, 6));
-      if (busy_rows() <= 96) offer(wgmma_config(96, 128, 7));
-      for (const bool copies : {copy_pays, false, true}) offer(wgmma_config(176, 256, 4, copies));
+      // A wider tile costs nothing under even routing, and spares a popular expert a second pass.
+      if (mean_rows() <= 4 && busiest_rows() <= 32) offer(wgmma_config(32, 128, 6));
+      if (busiest_rows() <= 96) offer(wgmma_config(96, 128, 7));
+      for (const bool copies : {copy_pays(256), false, true}) offer(wgmma_config(176, 256, 4, copies));
       if (mean_rows() <= 256) offer(wgmma_config(176, 128, 5));
     }
   }

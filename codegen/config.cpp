@@ -40,6 +40,7 @@ Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
 }
 
 Reason why_not_stream(const Spec& spec, const Config& config) {
+  if (spec.gemm_only && config.down != config.up) return "a GEMM alone has one tile, so the two must be equal";
   if (!is_multiple_in(config.tokens, 16 * token_warps(config), 128)) return "tokens must be 16, 32, 48, 64, 96 or 128";
   for (const Tile& tile : {config.up, config.down}) {
     if (!is_power_of_two_in(tile.rows, 32, 256) || !is_power_of_two_in(tile.depth, 32, 256) ||
@@ -84,8 +85,14 @@ Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& confi
   if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.stages < 2 || tile.stages > 16) {
     return "rows must be 128 or 256, with a warp for each 32 and 2-16 stages";
   }
-  if (tile.depth != (is_bytewise(spec) ? 128 : 64) && !(is_packed(spec) && tile.depth == 128)) {
-    return "the depth must be 128 bytes of tokens, or with packed weights twice that";
+  if (!is_power_of_two_in(tile.depth, is_bytewise(spec) ? 128 : 64,
+                          is_packed(spec)     ? 256
+                          : is_bytewise(spec) ? 128
+                                              : 64)) {
+    return "the depth must be 128 bytes of tokens, or with packed weights up to four times that";
+  }
+  if (spec.weight_layout == WeightLayout::wna16 && tile.depth * packing_of(spec).code_bits() > 8 * 128) {
+    return "TMA swizzles at most 128 bytes of a row";
   }
   if (is_bytewise(spec) && is_gated(spec) && !spec.gemm_only && tile.rows < 256)
     return "a tile must make all 128 columns of a scale";

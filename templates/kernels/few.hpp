@@ -17,7 +17,9 @@ class FewGemm {
         args_(params.args),
         shared_(shared_as<Shared, Shape::shared_bytes>()),
         weight_tile_(ptx::block_index() % weight_tiles),
-        policy_(ptx::l2_policy(true)) {}
+        policy_(ptx::l2_policy(true)) {
+    warm_parameters(params);
+  }
 
   /// Each slot has its blocks. Where slots share an expert, the first one's blocks work for them all.
   MOEJIT_DEVICE void up() {
@@ -37,11 +39,6 @@ class FewGemm {
     }
     if (ptx::ballot(repeated || expert_ < 0) != 0) return;
 
-    // The bias would otherwise queue behind the weights.
-    const Output mine = my_output();
-    if (ptx::thread_index() < 32 && G::has_bias(expert_, mine.column)) {
-      ptx::prefetch_to_l2(G::bias_address(args_, expert_, lane_index() % G::halves, mine.column));
-    }
     pieces_ = pieces_per_expert;
     MOEJIT_UNROLL
     for (int stage = 0; stage < stages; ++stage) {
@@ -52,10 +49,15 @@ class FewGemm {
       }
       copy_tokens(warp_index() + stage * warps, stage);
     }
+    const Output mine = my_output();
     const SortedRow use = mine.exists ? use_of(expert_, mine.token) : SortedRow{-1, 0.0F};
-    float bias[2][2];
+    // The bias is first touched at the end, so that nothing waits for it.
+    const bool has_bias = mine.exists && G::has_bias(expert_, mine.column);
+    u16 bias[2][2] = {};
     MOEJIT_UNROLL
-    for (int i = 0; i < 4; ++i) bias[i / 2][i % 2] = G::bias(args_, expert_, i / 2 % G::halves, mine.column + i % 2);
+    for (int i = 0; i < 2 * G::halves; ++i) {
+      if (has_bias) bias[i / 2][i % 2] = *G::bias_address(args_, expert_, i / 2, mine.column + i % 2);
+    }
     const float smoothing[2] = {G::smoothing(args_, expert_, mine.column),
                                 G::smoothing(args_, expert_, mine.column + 1)};
     multiply();
@@ -67,7 +69,8 @@ class FewGemm {
       for (int i = 0; i < 2; ++i) {
         const auto half = [&](int which) {
           const u32 row = Weights::template row_of<decltype(storage)>(which, mine.column % tile_columns + i);
-          return total(mine.token, row) * G::factor(expert_, use.weight) + bias[which][i];
+          return total(mine.token, row) * G::factor(expert_, use.weight) +
+                 (G::biased ? ptx::widen<Layer::dtype>(bias[which][i]) : 0.0F);
         };
         results[i] = activate<Layer>(half(0), G::gated ? half(1) : 0.0F) * smoothing[i];
       }

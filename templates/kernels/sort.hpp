@@ -14,6 +14,7 @@ class Sorter {
  public:
   MOEJIT_DEVICE explicit Sorter(const Params& params)
       : params_(params), shared_(shared_as<Shared, Shape::shared_bytes>()) {
+    warm_parameters(params);
     const int run = ceil_div(params.args.tokens, ptx::block_count());
     first_token_ = smaller(ptx::block_index() * run, params.args.tokens);
     end_token_ = smaller(first_token_ + run, params.args.tokens);

@@ -23,6 +23,11 @@ class WgmmaLayer {
       shared.queue.init(32 * multiplying_warps + token_threads + weight_threads);
       ptx::fence_async_proxy();
     }
+    if (ptx::thread_index() == 32) {
+      ptx::prefetch_map(&maps.maps[TensorMaps::gate_up]);
+      if (!gathers) ptx::prefetch_map(&maps.maps[TensorMaps::sorted_input]);
+    }
+    warm_parameters(params);
     warm_l2(params.args);
     ptx::sync_block();
     ptx::wait_for_previous_kernel();

@@ -1,6 +1,7 @@
 // Small helpers that every part uses.
 #pragma once
 
+#include "ptx/copy.hpp"
 #include "ptx/number.hpp"
 
 namespace moejit::device {
@@ -33,6 +34,15 @@ MOEJIT_DEVICE float larger_or_nan(float a, float b) { return -ptx::min_or_nan(-a
 
 MOEJIT_DEVICE int lane_index() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) % 32); }
 MOEJIT_DEVICE int warp_index() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) / 32); }
+
+/// A launch's parameters come through the constant cache, cold. Touching each line before the wait for the previous
+/// kernel takes those misses off the critical path.
+MOEJIT_DEVICE void warm_parameters(const Params& params) {
+  u32 sum = 0;
+  MOEJIT_UNROLL
+  for (u32 word = 0; word < sizeof params / 4; word += 16) sum += reinterpret_cast<const u32*>(&params)[word];
+  ptx::keep_alive(sum);
+}
 
 /// The generator says how many bytes it launches with.
 template <class Shared, int LaunchedBytes>

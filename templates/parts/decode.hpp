@@ -89,10 +89,14 @@ struct GroupScale {
   }
 };
 
-/// bf16 must round an integer times its scale. Where a token meets too few columns for those errors to average out,
+/// bf16 must round an integer times its scale. Where a token meets too few activations for those errors to average out,
 /// the weights are multiplied a second time, as what the rounding lost.
 template <class Layer>
-constexpr int terms_of = packing_of<Layer>.is_integer() && Layer::dtype == Type::bf16 && !Layer::gemm_only && Layer::top_k * Layer::intermediate < 512 ? 2 : 1;
+constexpr int terms_of = [] {
+  const bool activates = Layer::activation != Activation::none;
+  const int columns = Layer::gemm_only ? Layer::intermediate : Layer::top_k * Layer::intermediate;
+  return packing_of<Layer>.is_integer() && Layer::dtype == Type::bf16 && activates && columns < 512 ? 2 : 1;
+}();
 
 /// The pair of int4 weights under `Mask`, which covers the low or the high four bits of each half's first byte.
 /// `zeros` has a zero point in each half, and `scales` a scale.

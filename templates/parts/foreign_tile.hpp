@@ -12,7 +12,7 @@ template <class G, int Depth>
 class ForeignTile {
  public:
   static constexpr int span = 64;
-  static constexpr int terms = 1;
+  static constexpr int terms = terms_of<typename G::Layer>;
 
  protected:
   using Layer = typename G::Layer;
@@ -23,7 +23,8 @@ class ForeignTile {
   static constexpr int groups = G::depth / group_size;
   static constexpr int tile_groups = groups > 1 ? ceil_div(Depth, group_size) : 1;
 
-  static constexpr u32 tile_group(u32 k) { return tile_groups > 1 ? k / group_size : 0; }
+  /// Of `k` past a multiple of `span`. Kept apart, the two let the compiler see which fragments share a group.
+  static constexpr u32 tile_group(u32 first_k, u32 k) { return tile_groups > 1 ? first_k / group_size + k / group_size : 0; }
 
   /// Calls `work(i)` for this thread's share of `Count` items.
   template <int Threads, int Count, class Work>
@@ -38,13 +39,13 @@ class ForeignTile {
   /// Each half of `codes` has its code in the first byte, where `Mask` says for 4 bits. Each half of `zeros` has a zero
   /// point at the bottom, and each half of `scales` is one scale.
   template <u32 Mask>
-  static MOEJIT_DEVICE u32 dequantize(u32 codes, u32 zeros, u32 scales) {
+  static MOEJIT_DEVICE u32 dequantize(u32 codes, u32 zeros, u32 scales, int term) {
     if constexpr (Layer::weights == WeightFormat::int4) {
-      return int4_weights<Layer, Mask>(codes, zeros & P::both(15), scales, 0);
+      return int4_weights<Layer, Mask>(codes, zeros & P::both(15), scales, term);
     } else if constexpr (Layer::weights == WeightFormat::int8) {
       u32 value = P::from_int8(codes ^ P::both(128));
       if constexpr (Layer::zero_points) value = P::add(value, P::from_int8(zeros ^ P::both(128)) ^ P::signs);
-      return GroupScale<Layer>::of(scales).times(value, 0);
+      return GroupScale<Layer>::of(scales).times(value, term);
     } else if constexpr (Layer::weights == WeightFormat::fp8_group) {
       // Here and for nvfp4, vLLM has folded the exponent's correction into its scales.
       return P::multiply(P::template tiny_from_e4m3<2>(codes), scales);
@@ -85,7 +86,7 @@ class MarlinTile : public ForeignTile<G, Depth> {
   }
 
   template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int /*term*/) {
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
     const auto lane = static_cast<u32>(lane_index());
     MOEJIT_UNROLL
     for (u32 step = 0; step < 4; ++step) {
@@ -94,6 +95,7 @@ class MarlinTile : public ForeignTile<G, Depth> {
         u32 of[bits / 2];
       };
       const u32 k = first_k + 16 * step;
+      const u32 group = Base::tile_group(first_k, 16 * step);
       const Words words =
           reinterpret_cast<const Words*>(codes[k / 16])[first_row / 64 * 64 + 2 * lane + first_row / 32 % 2];
       MOEJIT_UNROLL
@@ -104,10 +106,10 @@ class MarlinTile : public ForeignTile<G, Depth> {
         const u32 pair =
             bits == 4 ? words.of[block] >> 8 * lower : words.of[2 * block + lower] >> 8 * later;
         const u32 row = first_row + 8 * lower + lane / 4;
-        const Terms terms = Layer::indexed_groups
+        const Terms found = Layer::indexed_groups
                                 ? indexed_terms(row, k + 8 * later + 2 * (lane % 4))
-                                : terms_in(scales_[Base::tile_group(k)], zeros_[Base::tile_group(k)], row, groups == 1);
-        a[step][fragment] = later == 0 ? Base::template dequantize<0x000F000F>(pair, terms.zeros, terms.scales) : Base::template dequantize<0x00F000F0>(pair, terms.zeros, terms.scales);
+                                : terms_in(scales_[group], zeros_[group], row, groups == 1);
+        a[step][fragment] = later == 0 ? Base::template dequantize<0x000F000F>(pair, found.zeros, found.scales, term) : Base::template dequantize<0x00F000F0>(pair, found.zeros, found.scales, term);
       }
     }
   }
@@ -138,13 +140,13 @@ class MarlinTile : public ForeignTile<G, Depth> {
       return {byte_scale(static_cast<const u32*>(scales)[place / 4], place % 2 * 2 + place / 2 % 2), 0};
     }
     const u32 scale_place = only_group ? marlin_channel_place(column) : place;
-    Terms terms{P::spread(static_cast<const u32*>(scales)[scale_place / 2], static_cast<int>(scale_place % 2)), 0};
+    Terms found{P::spread(static_cast<const u32*>(scales)[scale_place / 2], static_cast<int>(scale_place % 2)), 0};
     if constexpr (Layer::zero_points) {
       constexpr u32 per_word = 32 / bits;
       const u32 field = place % per_word / 2 + per_word / 2 * (place % 2);
-      terms.zeros = P::spread(static_cast<const u32*>(zeros)[place / per_word] >> bits * field, 0);
+      found.zeros = P::spread(static_cast<const u32*>(zeros)[place / per_word] >> bits * field, 0);
     }
-    return terms;
+    return found;
   }
 
   /// An nvfp4 scale is the top of an fp16 without its sign.
@@ -227,21 +229,21 @@ class Wna16Tile : public ForeignTile<G, Depth> {
   }
 
   template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int /*term*/) {
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
     const auto lane = static_cast<u32>(lane_index());
     MOEJIT_UNROLL
     for (u32 i = 0; i < 16; ++i) {
       const u32 row = first_row + i % 2 * 8 + lane / 4;
-      const u32 k = first_k + i / 2 * 8;
+      const u32 k = i / 2 * 8;
       u32 pair = 0;
       if constexpr (bits == 4) {
-        const Chunk chunk = *codes.at(row, k / 32);
+        const Chunk chunk = *codes.at(row, first_k / 32 + k / 32);
         pair = ptx::permute_bytes(chunk.pairs[k / 8 % 4], 0, lane % 4 * 0x101);
       } else {
-        pair = ptx::permute_bytes(reinterpret_cast<const u16*>(codes.at(row, k / 16))[k / 8 % 2 * 4 + lane % 4], 0,
+        pair = ptx::permute_bytes(reinterpret_cast<const u16*>(codes.at(row, first_k / 16 + k / 16))[k / 8 % 2 * 4 + lane % 4], 0,
                                    0x1100);
       }
-      const u32 group = Base::tile_group(k);
+      const u32 group = Base::tile_group(first_k, k);
       const u32 half = per_word == 2 ? group % 2 : (row * groups + first_group_ + group) % 2;
       u32 zeros = 0;
       if constexpr (Layer::zero_points) {
@@ -249,7 +251,7 @@ class Wna16Tile : public ForeignTile<G, Depth> {
         zeros = P::spread(zeros_[group][row * bits / 8] >> (8 * byte + row * bits % 8), 0);
       }
       a[i / 4][i % 4] =
-          Base::template dequantize<0x00F0000F>(pair, zeros, P::spread(scales_[group / per_word][row], static_cast<int>(half)));
+          Base::template dequantize<0x00F0000F>(pair, zeros, P::spread(scales_[group / per_word][row], static_cast<int>(half)), term);
     }
   }
 

@@ -18,32 +18,50 @@ class SlotList {
   /// Calls `work(entry, slot, local expert)` for the entries in this range that are neither padding nor skipped.
   template <class Work>
   MOEJIT_DEVICE void for_each(int first, int end, Work work) const {
-    constexpr int in_flight = 4;
-    const SlotBlocks& blocks = args_.blocks;
-    const int used = has_ids() || blocks.used == nullptr ? end : *blocks.used;
-    MOEJIT_NO_UNROLL
-    for (int base = first + ptx::thread_index(); base < end; base += in_flight * Threads) {
-      int slot[in_flight];
-      int expert[in_flight];
-      MOEJIT_UNROLL
-      for (int i = 0; i < in_flight; ++i) {
-        const int entry = smaller(base + i * Threads, end - 1);
-        slot[i] = has_ids() ? entry : blocks.slots[entry];
-        expert[i] = has_ids() ? load_index(args_.ids, entry / Layer::top_k, entry % Layer::top_k)
-                              : blocks.experts[entry / blocks.block_rows];
-      }
-      MOEJIT_UNROLL
-      for (int i = 0; i < in_flight; ++i) {
-        const int entry = base + i * Threads;
-        const int local = has_ids() ? local_expert<Layer>(args_, expert[i]) : expert[i];
-        if (entry < smaller(end, used) && is_index(slot[i], slots()) && is_index(local, Layer::local_experts)) {
-          work(entry, slot[i], local);
-        }
-      }
+    if (has_ids()) {
+      const auto id_of = [&](u32 slot) { return load_index(args_.ids, slot / Layer::top_k, slot % Layer::top_k); };
+      visit(
+          first, end,
+          [&](int entry) {
+            return Listed{entry, id_of(entry)};
+          },
+          [&](int entry, const Listed& listed) {
+            if (const int expert = local_expert<Layer>(args_, listed.expert); expert >= 0) work(entry, entry, expert);
+          });
+      return;
     }
+    const SlotBlocks& blocks = args_.blocks;
+    const int used = blocks.used == nullptr ? end : *blocks.used;
+    visit(
+        first, end,
+        [&](u32 entry) {
+          return Listed{blocks.slots[entry], blocks.experts[entry / blocks.block_rows]};
+        },
+        [&](int entry, const Listed& listed) {
+          if (entry < used && is_index(listed.slot, slots()) && is_index(listed.expert, Layer::local_experts)) {
+            work(entry, listed.slot, listed.expert);
+          }
+        });
   }
 
  private:
+  struct Listed {
+    int slot;
+    int expert;
+  };
+
+  /// Loads two entries before it uses the first.
+  template <class Load, class Use>
+  static MOEJIT_DEVICE void visit(int first, int end, Load load, Use use) {
+    MOEJIT_NO_UNROLL
+    for (int entry = first + ptx::thread_index(); entry < end; entry += 2 * Threads) {
+      const bool two = entry + Threads < end;
+      const Listed listed[2] = {load(entry), load(two ? entry + Threads : entry)};
+      use(entry, listed[0]);
+      if (two) use(entry + Threads, listed[1]);
+    }
+  }
+
   [[nodiscard]] MOEJIT_DEVICE bool has_ids() const { return args_.ids.data != nullptr; }
   [[nodiscard]] MOEJIT_DEVICE int slots() const { return args_.tokens * Layer::top_k; }
   [[nodiscard]] MOEJIT_DEVICE int start_of(int block) const {

@@ -171,15 +171,15 @@ struct DecodedForm {
 
   template <bool Transposed, class Ring>
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
-    constexpr bool overlaps = Shape::slices == 2 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
+    constexpr bool overlaps = Shape::slices > 1 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
     u32 buffers[overlaps ? 2 : 1][2][4][4];
     int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       Stage& stage = ring.wait_until_full();
       if (pass.gathered) ptx::fence_async_proxy();
-      const auto start = [&](int slice, int term) {
-        u32(&fragments)[2][4][4] = buffers[overlaps ? slice : 0];
+      const auto start = [&](int buffer, int slice, int term) {
+        u32(&fragments)[2][4][4] = buffers[buffer];
         stage.weights.template load<void>(fragments[0], 32 * pass.warp, 64 * slice, term);
         stage.weights.template load<void>(fragments[1], 32 * pass.warp + 16, 64 * slice, term);
         ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
@@ -188,13 +188,16 @@ struct DecodedForm {
         ptx::wgmma_wait<overlaps ? 1 : 0>();
       };
       if constexpr (overlaps) {
-        start(0, 0);
-        if (step > 0) ring.release(previous);
+        MOEJIT_NO_UNROLL
+        for (int slice = 0; slice < Shape::slices; slice += 2) {
+          start(0, slice, 0);
+          if (slice == 0 && step > 0) ring.release(previous);
+          start(1, slice + 1, 0);
+        }
         previous = ring.position.index;
-        start(1, 0);
       } else {
         MOEJIT_NO_UNROLL
-        for (u32 i = 0; i < Shape::slices * Codes::terms; ++i) start(i / Codes::terms, i % Codes::terms);
+        for (u32 i = 0; i < Shape::slices * Codes::terms; ++i) start(0, i / Codes::terms, i % Codes::terms);
         ring.release(ring.position.index);
       }
     }

@@ -43,6 +43,8 @@ MOEJIT_DEVICE void wait_for_phase(Barrier* barrier, int parity) {
       : "memory");
 }
 
+MOEJIT_DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
 /// Copies one box of a four-dimensional tensor. Elements outside the tensor arrive as zeros and count as bytes.
 MOEJIT_DEVICE void copy_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier* barrier,
                             u64 policy) {

@@ -86,6 +86,11 @@ MOEJIT_DEVICE void prefetch_run_to_l2(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 }
 
+/// Does nothing that shows, but needs `value`, so that the loads behind it are not dropped.
+MOEJIT_DEVICE void keep_alive(u32 value) {
+  asm volatile("{\n.reg .pred rare;\nsetp.eq.u32 rare, %0, 1;\n@rare nanosleep.u32 0;\n}" ::"r"(value));
+}
+
 /// Fetches the line that holds `global`, which must be a valid address.
 MOEJIT_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

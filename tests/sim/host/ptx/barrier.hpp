@@ -16,6 +16,7 @@ MOEJIT_SIMULATED void arrive(Barrier* barrier);
 MOEJIT_SIMULATED void arrive_expecting(Barrier* barrier, int bytes);
 MOEJIT_SIMULATED void arrive_after_copies(Barrier* barrier);
 MOEJIT_SIMULATED void wait_for_phase(Barrier* barrier, int parity);
+inline void prefetch_map(const TensorMap* /*map*/) {}
 MOEJIT_SIMULATED void copy_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier* barrier,
                                u64 policy);
 

@@ -33,6 +33,7 @@ inline void store_kept_in_l2(void* global, const u32 (&words)[4]) {
 }
 MOEJIT_SIMULATED void discard_line(void* global);
 
+inline void keep_alive(u32 /*value*/) {}
 MOEJIT_SIMULATED void prefetch_to_l2(const void* global);
 inline void prefetch_run_to_l2(const void* global, int bytes) {
   prefetch_to_l2(global);
