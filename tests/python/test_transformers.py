@@ -3,6 +3,7 @@
 import ast
 import copy
 import importlib
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -280,6 +281,16 @@ def test_logits_equal_eager_experts(name):
 
 
 @pytest.mark.gpu
+def test_a_whole_model_compiles_even_with_gradients_on():
+    model, tokens = make_model("mixtral"), torch.arange(8, device="cuda")[None]
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    logits = compiled(tokens, use_cache=False).logits
+    assert row_errors(logits, model(tokens).logits).max() <= 0.006
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        logits.sum().backward()
+
+
+@pytest.mark.gpu
 @torch.no_grad()
 def test_an_fp8_checkpoint_loads_and_generates(tmp_path):
     pytest.importorskip("accelerate")
@@ -297,5 +308,7 @@ def test_an_fp8_checkpoint_loads_and_generates(tmp_path):
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             assert codes.dtype == torch.float8_e4m3fn
             exact.get_parameter(name).copy_(dequantised(codes, model.get_parameter(name + "_scale_inv")))
-    assert row_errors(logits_of(model, "moejit"), logits_of(exact, "eager")).median() <= 0.06
+    for tokens, (ours, theirs) in product((1, 64), zip(model.model.layers, exact.model.layers, strict=True)):
+        arguments = routed(tokens, "cuda")
+        assert row_errors(ours.mlp.experts(*arguments), eager_fp32(theirs.mlp.experts, *arguments)).max() <= 0.10
     assert model.generate(torch.tensor([[5, 6]], device="cuda"), min_new_tokens=4, max_new_tokens=4).shape == (1, 6)

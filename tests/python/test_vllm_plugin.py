@@ -62,6 +62,12 @@ def test_it_is_off_unless_asked_for():
     subprocess.run([sys.executable, "-c", program], env={**os.environ, "MOEJIT_VLLM": ""}, check=True)
 
 
+def test_another_release_is_an_error(monkeypatch):
+    monkeypatch.setattr("moejit.vllm_plugin.VLLM_RELEASE", "0.3")
+    with pytest.raises(RuntimeError, match=r"vLLM is 0\.36.* is for 0\.3;"):
+        register()
+
+
 def test_a_misspelt_switch_is_an_error(monkeypatch):
     monkeypatch.setenv("MOEJIT_VLLM", "enable")
     with pytest.raises(ValueError, match="MOEJIT_VLLM is 'enable'; use 0 or 1"):
