@@ -98,9 +98,9 @@ ConfigList wgmma_neighbours(const Grid& grid, const Config& config) {
       moved.tokens += steps * token_step;
       add_deepest(configs, grid, moved, rows);
     }
-  }
-  for (const int depth : {config.up.depth / 2, config.up.depth * 2}) {
-    add_deepest(configs, grid, with_tile(config, {.depth = depth}), config.up.rows);
+    for (const int depth : {config.up.depth / 2, config.up.depth * 2}) {
+      add_deepest(configs, grid, with_tile(config, {.depth = depth}), rows);
+    }
   }
   for (const int more : {-1, 1, -2}) configs.push_back(with_stages(config, config.up.stages + more));
   configs.emplace_back(config).copies_input = !config.copies_input;

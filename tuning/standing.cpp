@@ -14,6 +14,7 @@ using codegen::Family;
 // Each is a factor on the range's best time.
 constexpr double worth_candidates = 1.3;  // A family whose first candidates are slower gets no more of them
 constexpr double worth_steps = 1.1;
+constexpr double worth_few_token_grid = 2;
 constexpr double real_gain = 0.993;
 
 }  // namespace
@@ -67,7 +68,8 @@ void Standing::add(Outcome outcome) {
   } else if (earlier->passed()) {
     *earlier = std::move(outcome);
   }
-  if (effort_ == Effort::exhaustive || !has_tried_required() || fastest(config.family) == nullptr ||
+  const bool has_candidates_queued = effort_ != Effort::exhaustive && outcomes_at_refill_ == 0;
+  if (!has_candidates_queued || !has_tried_required() || fastest(config.family) == nullptr ||
       is_within(config.family, worth_candidates)) {
     return;
   }
@@ -95,6 +97,16 @@ void Standing::refill(std::span<const Standing* const> beside) {
       enqueue(grid_.all_with_one_tile_of(leader(family)->trial.config));
     }
   }
+  if (queue_.empty()) enqueue_few_token_grid();
+}
+
+/// These kernels' times jump with the number of blocks that an SM holds, so steps alone miss their best tiles.
+void Standing::enqueue_few_token_grid() {
+  if (!is_within(Family::few, worth_few_token_grid)) return;
+  std::vector<Config> configs = grid_.all_with_equal_tiles();
+  std::erase_if(configs, [](const Config& config) { return config.family != Family::few; });
+  enqueue(configs);
+  if (queue_.empty()) enqueue(grid_.all_with_one_tile_of(leader(Family::few)->trial.config));
 }
 
 bool Standing::has_tried_required() const {

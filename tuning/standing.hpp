@@ -13,7 +13,7 @@ namespace moejit::tuning {
 
 enum class Effort : int {
   quick,       ///< The default against its likeliest rivals
-  full,        ///< All candidates, then steps from the fastest until none is faster
+  full,        ///< All candidates, steps from the fastest until none is faster, and the few-token kernels' grid
   exhaustive,  ///< The whole grid as well
 };
 
@@ -50,6 +50,7 @@ class Standing {
  private:
   void enqueue(std::span<const codegen::Config> configs);
   void enqueue_rivals();
+  void enqueue_few_token_grid();
   [[nodiscard]] const Outcome* best_by(std::optional<codegen::Family> family, double margin) const;
   /// The family's fastest, but for gains so small that following them would chase noise.
   [[nodiscard]] const Outcome* leader(codegen::Family family) const;

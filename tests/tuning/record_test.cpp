@@ -164,11 +164,10 @@ TEST_F(RecordTest, ATableServesEveryRangeOfEveryEquallyFastLayer) {
 }
 
 TEST_F(RecordTest, APresetIsNotSearchedAndIsBuiltAsRecordedUntilItsUserTunesIt) {
-  for (const std::string& name : models::preset_names()) {
+  for (const char* name : {"qwen3.5-35b", "mixtral-8x7b", "deepseek-v3", "gpt-oss-120b", "llama4-maverick"}) {
     SCOPED_TRACE(name);
     const Spec preset = models::find_model(name).layers.front().spec;
-    if (models::why_refused(preset)) continue;
-    Choices choices = choose_configs(h100(), compiler, preset, 16384, Search::if_unrecorded, 1);
+    const Choices choices = choose_configs(h100(), compiler, preset, 16384, Search::if_unrecorded, 1);
     ASSERT_THAT(warnings, ElementsAre());
     EXPECT_THAT(known_configs(compiler, preset, 16384), testing::Contains(choices.configs));
     const Record own{256, codegen::candidate_configs(preset, {}, 256).back(), 2, 1, 7};

@@ -61,6 +61,17 @@ TEST(Search, StepsFromTheCandidatesToWhatTheWholeGridFindsInFewerTrials) {
   }
 }
 
+TEST(Search, FindsFewTokenTilesThatNoStepLeadsTo) {
+  const Config best{Family::few, 8, {32, 64, 4, 8}, {32, 128, 1, 16}};
+  FakeGpu gpu;
+  gpu.us = [&](const Trial& trial) {
+    const Config& config = trial.config;
+    if (config.family != Family::few) return 100;
+    return config == best ? 85 : config.up == best.up ? 140 : 160;
+  };
+  EXPECT_EQ(gpu.search(ranges_of({8}))[0].record.config, best);
+}
+
 TEST(Search, GivesUpOnAFamilyThatIsFarBehind) {
   FakeGpu gpu;
   gpu.compile_seconds = [](const Trial&) { return 0; };
