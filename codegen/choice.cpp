@@ -65,6 +65,7 @@ class Chooser {
   /// The few-token kernels save about 5 us, and then stream more slowly where they decode, read narrow strips, or have
   /// too few down blocks to fill the GPU.
   [[nodiscard]] bool is_best_left_unsorted() const {
+    if (spec_.gemm_only) return true;
     const double bytes =
         used_experts() * static_cast<double>(weight_bytes(spec_, gate_up_matrix(spec_, spec_.intermediate)));
     if (spec_.transposed) return tokens_ == 1 && (bytes < 130e6 || !target_.has_wgmma());
@@ -82,12 +83,28 @@ class Chooser {
   }
 
   void offer_narrow_stream() {
+    if (spec_.weight_layout == WeightLayout::wna16 && used_experts() * spec_.intermediate > 256 * 132) {
+      offer({Family::stream, 16, {128, 256, 3, 4}, {128, 256, 3, 4}});
+    }
     const Tile tile{64, spec_.gemm_only && spec_.weights != WeightFormat::native ? 256 : 128, 4, 2};
     offer({Family::stream, 16, tile, tile});
   }
 
+  /// Where there are too few blocks to fill the GPU twice over, each has more warps.
+  void offer_few_alone(int tokens) {
+    const int rows = spec_.weight_layout == WeightLayout::marlin ? 64 : is_packed(spec_) || spec_.transposed ? 32 : 16;
+    const int depth =
+        is_bytewise(spec_) || (spec_.weight_layout == WeightLayout::wna16 && spec_.hidden >= 2048) ? 256 : 128;
+    const auto offer_tile = [&](const Tile& tile) { offer({Family::few, tokens, tile, tile}); };
+    if (used_experts() * spec_.intermediate <= 132 * rows && spec_.hidden >= 32 * depth)
+      offer_tile({rows, depth, 2, 16});
+    for (const Tile& tile : {Tile{rows, depth, 2, 8}, {rows, 256, 2, 4}, {rows, 128, 3, 8}, {rows, 64, 2, 8}})
+      offer_tile(tile);
+  }
+
   void offer_few() {
     const int tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens_)));
+    if (spec_.gemm_only) return offer_few_alone(tokens);
     std::vector<Tile> ups{{16, 128, 2, 8}, {16, 128, 1, 16}, {16, 128, 1, 8}, {16, 256, 1, 4}};
     std::vector<Tile> downs{{16, 128, 3, 8}, {16, 128, 2, 16}, {16, 128, 2, 8}, {16, 64, 2, 16}};
     if (spec_.transposed) {

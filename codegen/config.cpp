@@ -19,8 +19,7 @@ bool is_power_of_two_in(int value, int least, int most) {
 bool is_multiple_in(int value, int unit, int most) { return value >= unit && value <= most && value % unit == 0; }
 
 Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
-  if (spec.layout != Layout::tokens || spec.gemm_only)
-    return "the few-token kernels run whole layers, in the tokens layout";
+  if (spec.layout != Layout::tokens) return "the few-token kernels need the tokens layout";
   if (copies_input(spec, config)) return "the few-token kernels read the input as it is";
   if (is_packed(spec) && is_gated(spec) && config.up.rows < 32) return "packed gate and up rows come 16 at a time";
   if (spec.router == Router::sigmoid_on_input && spec.top_k > 1) {
@@ -33,6 +32,7 @@ Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
         !is_power_of_two_in(tile.warps, 2, spec.experts > 512 ? 8 : 16) || !is_multiple_in(tile.stages, 1, 16)) {
       return "rows must be 16-64, depth 32-256 and warps 2-16, all powers of two, with 1-16 stages";
     }
+    if (spec.gemm_only && config.tokens * spec.top_k > 32 * tile.warps) return "each slot needs a thread to list it";
     if (config.tokens > tile.warps) return "each token needs a warp to route it";
     if (config.tokens * tile.rows / 2 > 32 * tile.warps) return "each pair of outputs needs a thread";
   }
@@ -40,14 +40,12 @@ Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
 }
 
 Reason why_not_stream(const Spec& spec, const Config& config) {
-  if (spec.gemm_only && config.down != config.up) return "a GEMM alone has one tile, so the two must be equal";
   if (!is_multiple_in(config.tokens, 16 * token_warps(config), 128)) return "tokens must be 16, 32, 48, 64, 96 or 128";
   for (const Tile& tile : {config.up, config.down}) {
     if (!is_power_of_two_in(tile.rows, 32, 256) || !is_power_of_two_in(tile.depth, 32, 256) ||
         !is_power_of_two_in(tile.warps, 1, 8) || tile.stages < 2 || tile.stages > 16) {
       return "rows and depth must be 32-256 and warps 1-8, all powers of two, with 2-16 stages";
     }
-    if (spec.weight_layout == WeightLayout::marlin && tile.rows < 64) return "Marlin's columns come 64 at a time";
     const int rows = tile.rows * token_warps(config);
     if (tile.warps < token_warps(config) || (rows != 32 * tile.warps && rows != 64 * tile.warps)) {
       return "each warp must have 32 or 64 rows";
@@ -140,6 +138,8 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
                               copies_input(spec, {config.family, 0, {}, {}}))) {
     return "copying the input is a choice only where a layer's wgmma kernel would otherwise gather it";
   }
+  if (spec.gemm_only && config.down != config.up) return "a GEMM alone has one tile, so the two must be equal";
+  if (spec.weight_layout == WeightLayout::marlin && config.up.rows < 64) return "Marlin's columns come 64 at a time";
   if (spec.weights != WeightFormat::native && std::min(config.up.depth, config.down.depth) < 64) {
     return "quantised weights need a depth of at least 64";
   }

@@ -134,7 +134,8 @@ bool copies_by_tiles(const Spec& spec, const Config& config) {
 }
 
 std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens) {
-  if (config.family == Family::few) return {Step::few_up, Step::few_down};
+  if (config.family == Family::few)
+    return spec.gemm_only ? std::vector{Step::few_up} : std::vector{Step::few_up, Step::few_down};
   const bool routes = spec.layout == Layout::tokens;
   std::vector<Step> steps{Step::route_and_sort};
   const bool two_launches = spec.gemm_only ? tokens * spec.top_k > 4096 : tokens > 32;

@@ -1,10 +1,12 @@
 // The whole layer for up to 8 tokens in two launches. Every block routes for itself, so there is no sort and no sum.
 // An up block makes a few columns of one expert's activations; a down block makes a few output columns, over all the
 // chosen experts. Within a block each warp streams its own pieces of K, and the warps' sums meet only at the end.
+// A GEMM alone is the up kernel by itself.
 #pragma once
 
 #include "parts/activation.hpp"
 #include "parts/router.hpp"
+#include "parts/slot_list.hpp"
 #include "parts/warp_mma.hpp"
 
 namespace moejit::device {
@@ -24,13 +26,21 @@ class FewGemm {
   /// Each slot has its blocks. Where slots share an expert, the first one's blocks work for them all.
   MOEJIT_DEVICE void up() {
     const int slot = ptx::block_index() / weight_tiles;
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
-    TokenRouter<Layer> router(args_, warp_index());
-    const int id = select(router, args_.tokens == 1 ? smaller(slot + 1, Layer::top_k) : Layer::top_k);
-    if constexpr (G::weighted) weigh(router, id);
+    if constexpr (Layer::gemm_only) {
+      list_slots();
+    } else {
+      ptx::wait_for_previous_kernel();
+      ptx::let_next_kernel_start();
+      TokenRouter<Layer> router(args_, warp_index());
+      const int id = select(router, args_.tokens == 1 ? smaller(slot + 1, Layer::top_k) : Layer::top_k);
+      if constexpr (G::weighted) weigh(router, id);
+    }
     ptx::sync_block();
     expert_ = shared_.slot_experts[slot];
+    if (Layer::gemm_only && expert_ < 0) {
+      const Output mine = my_output();
+      if (mine.exists && mine.token == 0) store_pair(output_row(slot) + mine.column, {0.0F, 0.0F});
+    }
     bool repeated = false;
     MOEJIT_UNROLL
     for (int first = 0; first < slots; first += 32) {
@@ -75,7 +85,11 @@ class FewGemm {
         results[i] = activate<Layer>(half(0), G::gated ? half(1) : 0.0F) * smoothing[i];
       }
     });
-    store_pair(params_.scratch.activations + i64{use.slot} * G::columns + mine.column, results);
+    if constexpr (Layer::gemm_only) {
+      store_slots(mine, results);
+    } else {
+      store_pair(params_.scratch.activations + i64{use.slot} * G::columns + mine.column, results);
+    }
   }
 
   /// It starts after the up kernel's wait, so it may route and fetch weights while that kernel still runs.
@@ -152,6 +166,35 @@ class FewGemm {
     const int token = ptx::thread_index() / (tile_columns / 2);
     const int column = weight_tile_ * tile_columns + 2 * (ptx::thread_index() % (tile_columns / 2));
     return {token, column, token < args_.tokens && column < G::columns};
+  }
+
+  /// For a GEMM alone. Where a list repeats a slot, every block must give it the same expert.
+  MOEJIT_DEVICE void list_slots() {
+    const int slot = ptx::thread_index();
+    static_assert(slots <= Shape::threads);
+    if (slot < slots) shared_.slot_experts[slot] = -1;
+    ptx::sync_block();
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+    const SlotList<Layer, Shape::threads> list(args_);
+    const float weight = slot < args_.tokens * Layer::top_k ? list.weight_of(slot) : 0.0F;
+    list.for_each(0, list.size(), [&](int /*entry*/, int listed, int expert) {
+      ptx::atomic_max(&shared_.slot_experts[listed], expert);
+    });
+    if (slot < slots) shared_.slot_weights[slot] = weight;
+  }
+
+  [[nodiscard]] MOEJIT_DEVICE u16* output_row(int slot) const { return args_.output.data + slot * args_.output.stride; }
+
+  /// A token may have chosen this expert more than once.
+  MOEJIT_DEVICE void store_slots(const Output& mine, const float (&results)[2]) const {
+    MOEJIT_UNROLL
+    for (int choice = 0; choice < Layer::top_k; ++choice) {
+      const int slot = mine.token * Layer::top_k + choice;
+      const float weight = shared_.slot_weights[slot];
+      if (shared_.slot_experts[slot] == expert_)
+        store_pair(output_row(slot) + mine.column, {weight * results[0], weight * results[1]});
+    }
   }
 
   /// Warp t routes token t. The shuffle shows the compiler that a warp takes the branch as a whole.

@@ -138,9 +138,7 @@ class Sorter {
     const SlotList<Layer, Shape::threads> list(args);
     list.for_each(list.first(), list.end(), [&](int /*entry*/, int slot, int expert) {
       const int row = shared_.first_row[expert] + ptx::atomic_add(&shared_.earlier[expert], 1);
-      const bool weighted = args.weights.data != nullptr;
-      const float weight = weighted ? load_float(args.weights, slot / Layer::top_k, slot % Layer::top_k) : 1.0F;
-      if (row < slots) params_.scratch.rows[row] = {slot, weight};
+      if (row < slots) params_.scratch.rows[row] = {slot, list.weight_of(slot)};
     });
     if (shared_.first_row[experts - 1] + shared_.counts[experts - 1] == slots) return;
     // Nothing says which slots a list leaves out, so every row is cleared.

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "parts/decode.hpp"
-#include "parts/gemm.hpp"
 #include "parts/shared_tile.hpp"
+#include "parts/tile_rows.hpp"
 
 namespace moejit::device {
 
-template <class G, int Depth>
-class ForeignTile {
+template <class G, int Rows, int Depth>
+class ForeignTile : public TileRows<G, Rows, Depth, 16> {
  public:
   static constexpr int span = 64;
   static constexpr int terms = terms_of<typename G::Layer>;
@@ -59,8 +59,8 @@ class ForeignTile {
 
 /// Marlin keeps each 16 of K as one run, in which a lane has adjacent words for its four blocks of every 64 columns.
 template <class G, int Rows, int Depth>
-class MarlinTile : public ForeignTile<G, Depth> {
-  using Base = ForeignTile<G, Depth>;
+class MarlinTile : public ForeignTile<G, Rows, Depth> {
+  using Base = ForeignTile<G, Rows, Depth>;
   using Base::bits, Base::groups, Base::tile_groups;
   using typename Base::Layer, typename Base::P;
   static_assert(Rows % 64 == 0);
@@ -186,8 +186,8 @@ class MarlinTile : public ForeignTile<G, Depth> {
 /// moe_wna16 keeps a column's codes as one run of bytes, and its scales as another. The smallest copy is a word, so a
 /// stage holds the words in which its scales and zeros lie.
 template <class G, int Rows, int Depth>
-class Wna16Tile : public ForeignTile<G, Depth> {
-  using Base = ForeignTile<G, Depth>;
+class Wna16Tile : public ForeignTile<G, Rows, Depth> {
+  using Base = ForeignTile<G, Rows, Depth>;
   using Base::bits, Base::groups, Base::tile_groups;
   using typename Base::Layer, typename Base::P;
   static constexpr u32 chunks = Depth * bits / 128;
@@ -235,12 +235,13 @@ class Wna16Tile : public ForeignTile<G, Depth> {
     for (u32 i = 0; i < 16; ++i) {
       const u32 row = first_row + i % 2 * 8 + lane / 4;
       const u32 k = i / 2 * 8;
+      const auto chunk_at = [&](u32 chunk) { return codes.at(lane / 4, chunk) + (first_row + i % 2 * 8) * chunks; };
       u32 pair = 0;
       if constexpr (bits == 4) {
-        const Chunk chunk = *codes.at(row, first_k / 32 + k / 32);
+        const Chunk chunk = *chunk_at(first_k / 32 + k / 32);
         pair = ptx::permute_bytes(chunk.pairs[k / 8 % 4], 0, lane % 4 * 0x101);
       } else {
-        pair = ptx::permute_bytes(reinterpret_cast<const u16*>(codes.at(row, first_k / 16 + k / 16))[k / 8 % 2 * 4 + lane % 4], 0,
+        pair = ptx::permute_bytes(reinterpret_cast<const u16*>(chunk_at(first_k / 16 + k / 16))[k / 8 % 2 * 4 + lane % 4], 0,
                                    0x1100);
       }
       const u32 group = Base::tile_group(first_k, k);

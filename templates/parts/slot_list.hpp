@@ -15,13 +15,17 @@ class SlotList {
   [[nodiscard]] MOEJIT_DEVICE int first() const { return start_of(ptx::block_index()); }
   [[nodiscard]] MOEJIT_DEVICE int end() const { return start_of(ptx::block_index() + 1); }
 
+  [[nodiscard]] MOEJIT_DEVICE float weight_of(u32 slot) const {
+    return args_.weights.data == nullptr ? 1.0F : load_float(args_.weights, slot / Layer::top_k, slot % Layer::top_k);
+  }
+
   /// Calls `work(entry, slot, local expert)` for the entries in this range that are neither padding nor skipped.
   template <class Work>
   MOEJIT_DEVICE void for_each(int first, int end, Work work) const {
     if (has_ids()) {
       const auto id_of = [&](u32 slot) { return load_index(args_.ids, slot / Layer::top_k, slot % Layer::top_k); };
       visit(
-          first, end,
+          first, end, end,
           [&](int entry) {
             return Listed{entry, id_of(entry)};
           },
@@ -33,12 +37,12 @@ class SlotList {
     const SlotBlocks& blocks = args_.blocks;
     const int used = blocks.used == nullptr ? end : *blocks.used;
     visit(
-        first, end,
+        first, end, used,
         [&](u32 entry) {
           return Listed{blocks.slots[entry], blocks.experts[entry / blocks.block_rows]};
         },
         [&](int entry, const Listed& listed) {
-          if (entry < used && is_index(listed.slot, slots()) && is_index(listed.expert, Layer::local_experts)) {
+          if (is_index(listed.slot, slots()) && is_index(listed.expert, Layer::local_experts)) {
             work(entry, listed.slot, listed.expert);
           }
         });
@@ -50,15 +54,16 @@ class SlotList {
     int expert;
   };
 
-  /// Loads two entries before it uses the first.
+  /// Two entries are loaded before anything waits, even for `used`.
   template <class Load, class Use>
-  static MOEJIT_DEVICE void visit(int first, int end, Load load, Use use) {
+  static MOEJIT_DEVICE void visit(int first, int end, int used, Load load, Use use) {
     MOEJIT_NO_UNROLL
     for (int entry = first + ptx::thread_index(); entry < end; entry += 2 * Threads) {
       const bool two = entry + Threads < end;
       const Listed listed[2] = {load(entry), load(two ? entry + Threads : entry)};
-      use(entry, listed[0]);
-      if (two) use(entry + Threads, listed[1]);
+      if (entry < used) use(entry, listed[0]);
+      if (two && entry + Threads < used) use(entry + Threads, listed[1]);
+      if (entry + 2 * Threads >= used) break;
     }
   }
 

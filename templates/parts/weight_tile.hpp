@@ -4,33 +4,11 @@
 
 #include "parts/decode.hpp"
 #include "parts/foreign_tile.hpp"
-#include "parts/gemm.hpp"
 #include "parts/shared_tile.hpp"
+#include "parts/tile_rows.hpp"
 #include "ptx/mma.hpp"
 
 namespace moejit::device {
-
-/// A tile's `Rows` by `Depth`. Parted gate and up rows alternate in runs of `Run`.
-template <class G, int Rows, int Depth, int Run>
-struct TileRows {
-  static constexpr bool ragged_slice = G::Layer::shared_intermediate % G::Layer::intermediate != 0;
-  static constexpr bool ragged_columns = G::columns * G::halves % Rows != 0 || (G::up && ragged_slice);
-  static constexpr bool ragged_depth = G::depth % Depth != 0 || (!G::up && ragged_slice);
-
-  template <class S>
-  static constexpr u32 row_of(u32 half, u32 column) {
-    return S::parted ? (column / Run * 2 + half) * Run + column % Run : column * G::halves + half;
-  }
-  /// In mixed storage every row counts as a column of its own.
-  template <class S>
-  static constexpr int column_of(u32 row) {
-    return static_cast<int>(S::parted ? row / (2 * Run) * Run + row % Run : row);
-  }
-  template <class S>
-  static constexpr int half_of(u32 row) {
-    return S::parted ? static_cast<int>(row / Run % 2) : 0;
-  }
-};
 
 /// 16-bit or 8-bit weights, as the engine keeps them.
 template <class G, int Rows, int Depth, int Run>

@@ -35,6 +35,7 @@ MOEJIT_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0U, value); }
 
 /// Relaxed; on shared or global memory. Returns the old value.
 MOEJIT_DEVICE int atomic_add(int* counter, int amount) { return atomicAdd(counter, amount); }
+MOEJIT_DEVICE int atomic_max(int* largest, int value) { return atomicMax(largest, value); }
 
 MOEJIT_DEVICE void increment_release(int* global_counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(global_counter) : "memory");

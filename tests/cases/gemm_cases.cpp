@@ -169,6 +169,10 @@ class GemmCases {
     };
     std::vector<Kernels> kernels = table_.is_sample || spec.indexed_groups ? sampled : sorting_families;
     if (!table_.is_sample && !sampled.empty()) kernels.push_back(portable_stream);
+    const bool reads_in_place = spec.layout == Layout::tokens && !spec.act_order && !spec.quantized_input;
+    if (reads_in_place &&
+        (!table_.is_sample || turn_ == 0 || (!sampled.empty() && sampled[0].family == codegen::Family::stream)))
+      kernels.push_back(few);
     table_.add("Gemm" + name, with_format(spec, spec.weights), gemm_tokens, kernels, check, turn_++ % 5 * 3);
   }
 

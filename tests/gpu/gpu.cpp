@@ -5,7 +5,7 @@ namespace {
 
 runtime::Compiler make_compiler(bool portable) {
   runtime::Settings settings = runtime::settings_from_environment();
-  settings.cache = {};
+  settings.cache.writable.clear();
   settings.no_compile = false;
   return {settings, {.sm = device().target.sm, .portable = portable}, runtime::driver().version};
 }

@@ -52,6 +52,11 @@ int atomic_add(int* counter, int amount) {
   return std::exchange(*counter, static_cast<int>(i64{*counter} + amount));
 }
 
+int atomic_max(int* largest, int value) {
+  const int before = atomic_add(largest, 0);
+  return std::exchange(*largest, std::max(before, value));
+}
+
 void increment_release(int* global_counter) {
   atomic_add(global_counter, 1);
   grid().wake(grid().sleepers_on(global_counter));
