@@ -10,6 +10,9 @@
 namespace moejit::codegen {
 namespace {
 
+/// An H100's. Defaults cannot ask the GPU, since they must be the same where there is none.
+constexpr int usual_sms = 132;
+
 /// Collects configs in order of preference, and drops the illegal and the repeated. The orders come from timings on an
 /// H100.
 class Chooser {
@@ -78,12 +81,12 @@ class Chooser {
     if (busy_rows() > 16 || !(spec_.gemm_only || is_packed(spec_))) return false;
     const int rows = spec_.intermediate * (is_gated(spec_) ? 2 : 1);
     const double tiles = used_experts() * ceil_div(rows, spec_.weights == WeightFormat::native ? 128 : 256);
-    if (spec_.gemm_only && tiles > 100) return is_packed(spec_) && tiles > 132 && tiles < 200;
-    return tiles < 264;
+    if (spec_.gemm_only && tiles > 100) return is_packed(spec_) && tiles > usual_sms && tiles < 200;
+    return tiles < 2 * usual_sms;
   }
 
   void offer_narrow_stream() {
-    if (spec_.weight_layout == WeightLayout::wna16 && used_experts() * spec_.intermediate > 256 * 132) {
+    if (spec_.weight_layout == WeightLayout::wna16 && used_experts() * spec_.intermediate > 256 * usual_sms) {
       offer({Family::stream, 16, {128, 256, 3, 4}, {128, 256, 3, 4}});
     }
     const Tile tile{64, spec_.gemm_only && spec_.weights != WeightFormat::native ? 256 : 128, 4, 2};
@@ -96,7 +99,7 @@ class Chooser {
     const int depth =
         is_bytewise(spec_) || (spec_.weight_layout == WeightLayout::wna16 && spec_.hidden >= 2048) ? 256 : 128;
     const auto offer_tile = [&](const Tile& tile) { offer({Family::few, tokens, tile, tile}); };
-    if (used_experts() * spec_.intermediate <= 132 * rows && spec_.hidden >= 32 * depth)
+    if (used_experts() * spec_.intermediate <= usual_sms * rows && spec_.hidden >= 32 * depth)
       offer_tile({rows, depth, 2, 16});
     for (const Tile& tile : {Tile{rows, depth, 2, 8}, {rows, 256, 2, 4}, {rows, 128, 3, 8}, {rows, 64, 2, 8}})
       offer_tile(tile);
@@ -112,7 +115,7 @@ class Chooser {
       ups = {{32, 128, 2, 8}, {64, 32, 4, 8}, {32, 64, 2, 8}};
       downs = {{32, 64, 3, 8}, {64, 32, 3, 8}, {32, 64, 2, 8}};
     } else if (is_bytewise(spec_)) {
-      ups = {{16, 256, 2, 8}, {16, 256, 1, 8}, {32, 256, 2, 4}};
+      ups = {{16, 256, 2, 8}, {16, 256, 3, 4}, {16, 256, 1, 8}, {32, 256, 2, 4}};
       downs = {{16, 256, 3, 8}, {16, 256, 1, 16}, {32, 128, 2, 8}, {32, 256, 1, 8}};
       if (tokens == 1) std::swap(downs[0], downs[1]);
     } else if (is_packed(spec_)) {
@@ -122,6 +125,11 @@ class Chooser {
     } else if (uses_selection_bias(spec_)) {
       // Such a router is slow enough to matter, and smaller blocks all start, and so route, at once.
       std::swap(ups[0], ups[2]);
+    }
+    // A down block decodes too slowly to share its SM with a second one.
+    if (spec_.weights != WeightFormat::native && tokens > 1 && spec_.hidden > 16 * usual_sms &&
+        spec_.hidden <= 20 * usual_sms) {
+      downs.insert(downs.begin(), is_packed(spec_) ? Tile{32, 128, 2, 16} : Tile{32, 128, 3, 8});
     }
     // Down blocks that cannot be resident from the start cannot fetch their weights early.
     if (spec_.hidden > 4608) {

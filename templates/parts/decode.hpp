@@ -104,19 +104,24 @@ template <class Layer, u32 Mask>
 MOEJIT_DEVICE u32 int4_weights(u32 codes, u32 zeros, u32 scales, int term) {
   using P = Pairs<Layer::dtype>;
   // A high code counts sixteenfold.
-  constexpr auto evened = [](int exponent) { return P::power_of_two(exponent) - (Mask >> 7 & 0x10001) * (4 << P::mantissa_bits); };
+  constexpr auto evened = [](int exponent) {
+    return P::power_of_two(exponent) - (Mask >> 7 & 0x10001) * (4 << P::mantissa_bits);
+  };
   const GroupScale<Layer> scale = GroupScale<Layer>::of(scales);
   const u32 negated_zeros = ((Layer::zero_points ? zeros : P::both(8)) * 0x11 & Mask) | P::signs;
   if constexpr (!P::bf16) {
-    const u32 value = ptx::fma_pairs<Layer::dtype>(ptx::mask_or(codes, Mask, P::integer_base), evened(0), negated_zeros | evened(P::mantissa_bits));
+    const u32 value = ptx::fma_pairs<Layer::dtype>(ptx::mask_or(codes, Mask, P::integer_base), evened(0),
+                                                   negated_zeros | evened(P::mantissa_bits));
     return scale.times(value, term);
   } else {
     // As it stands, the byte is a bf16 that counts in steps of 2^-133.
     constexpr u32 lift = evened(133 - decoding_shift<Layer>);
     const GroupScale<Layer> lifted{P::multiply(scale.high, lift), P::multiply(scale.low, lift)};
-    if (Layer::zero_points || GroupScale<Layer>::split || terms_of<Layer> > 1) return lifted.times(P::add(codes & Mask, negated_zeros), term);
+    if (Layer::zero_points || GroupScale<Layer>::split || terms_of < Layer >> 1)
+      return lifted.times(P::add(codes & Mask, negated_zeros), term);
     // Eight times a scale is exact, so one FMA does it all.
-    return ptx::fma_pairs<Layer::dtype>(codes & Mask, lifted.high, P::multiply(scale.high, P::power_of_two(3 - decoding_shift<Layer>) | P::signs));
+    return ptx::fma_pairs<Layer::dtype>(codes & Mask, lifted.high,
+                                        P::multiply(scale.high, P::power_of_two(3 - decoding_shift<Layer>) | P::signs));
   }
 }
 
@@ -148,7 +153,8 @@ class PackedUnit {
       const int step = i / 4;
       const int group = step * groups / 4;
       const u32 zero = P::both(static_cast<u8>(zeros >> 8 * (2 * group + i % 2)));
-      a[step][i % 4] = weights_of(codes, step, i % 4, zero, static_cast<u32>(scales >> 16 * packing.scale_bytes() * group), term);
+      a[step][i % 4] =
+          weights_of(codes, step, i % 4, zero, static_cast<u32>(scales >> 16 * packing.scale_bytes() * group), term);
     }
   }
 
@@ -169,7 +175,8 @@ class PackedUnit {
   /// `scales` has those of the lane's two rows. The compiler shares the work on them among the fragments.
   static MOEJIT_DEVICE u32 weights_of(const Chunk* codes, int step, int fragment, u32 zeros, u32 scales, int term) {
     const int row = fragment % 2;
-    const u32 word = format == WeightFormat::int8 ? codes[step / 2].pairs[step % 2 * 2 + fragment / 2] : codes[0].pairs[step];
+    const u32 word =
+        format == WeightFormat::int8 ? codes[step / 2].pairs[step % 2 * 2 + fragment / 2] : codes[0].pairs[step];
     if constexpr (format == WeightFormat::int8) {
       u32 value = P::from_int8(word >> 8 * row);
       if constexpr (packing.zero_points) value = P::add(value, P::from_int8(zeros) ^ P::signs);

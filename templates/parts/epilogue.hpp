@@ -115,8 +115,8 @@ class Epilogue {
       }
       MOEJIT_UNROLL
       for (int group = 0; group < groups_out; ++group) {
-        results[group][i] =
-            G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) * smoothing_[group] : sums[group] * (G::biased ? factor : G::sum_gain * factor);
+        results[group][i] = G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) * smoothing_[group]
+                                  : sums[group] * (G::biased ? factor : G::sum_gain * factor);
         if (Layer::gemm_only) results[group][i] *= weight;
       }
     }

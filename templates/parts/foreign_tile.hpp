@@ -1,5 +1,6 @@
 // Stages of quantised weights that another library laid out, read in place. Like a packed tile, each is read as
-// the fragments of 16 rows by 64 of K. Their codes come by cp.async or TMA, and the terms of their groups by cp.async. Their integer codes are unsigned.
+// the fragments of 16 rows by 64 of K. Their codes come by cp.async or TMA, and the terms of their groups by cp.async.
+// Their integer codes are unsigned.
 #pragma once
 
 #include "parts/decode.hpp"
@@ -24,7 +25,9 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
   static constexpr int tile_groups = groups > 1 ? ceil_div(Depth, group_size) : 1;
 
   /// Of `k` past a multiple of `span`. Kept apart, the two let the compiler see which fragments share a group.
-  static constexpr u32 tile_group(u32 first_k, u32 k) { return tile_groups > 1 ? first_k / group_size + k / group_size : 0; }
+  static constexpr u32 tile_group(u32 first_k, u32 k) {
+    return tile_groups > 1 ? first_k / group_size + k / group_size : 0;
+  }
 
   /// Calls `work(i)` for this thread's share of `Count` items.
   template <int Threads, int Count, class Work>
@@ -51,7 +54,8 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
       return P::multiply(P::template tiny_from_e4m3<2>(codes), scales);
     } else {
       constexpr int place = Mask & 1 ? 0 : 4;
-      const u32 tiny = P::from_e2m1(ptx::mask_or(codes << (12 - place), P::signs, codes << (6 - place) & P::both(0x1C0)), 0);
+      const u32 tiny =
+          P::from_e2m1(ptx::mask_or(codes << (12 - place), P::signs, codes << (6 - place) & P::both(0x1C0)), 0);
       return Layer::weights == WeightFormat::mxfp4 ? mxfp4_weights<Layer>(tiny, scales) : P::multiply(tiny, scales);
     }
   }
@@ -81,7 +85,8 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
       if (ptx::thread_index() % Threads == 0) origin_ = {all, expert, weight_tile * Rows, first_k};
     } else {
       copy_lines<Threads, groups>(scales_, all.scales, expert, weight_tile, first_group, policy);
-      if constexpr (Layer::zero_points) copy_lines<Threads, groups>(zeros_, all.zeros, expert, weight_tile, first_group, policy);
+      if constexpr (Layer::zero_points)
+        copy_lines<Threads, groups>(zeros_, all.zeros, expert, weight_tile, first_group, policy);
     }
   }
 
@@ -103,13 +108,12 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
         const u32 lower = fragment % 2;
         const u32 later = fragment / 2;
         const u32 block = first_row / 16 % 2;
-        const u32 pair =
-            bits == 4 ? words.of[block] >> 8 * lower : words.of[2 * block + lower] >> 8 * later;
+        const u32 pair = bits == 4 ? words.of[block] >> 8 * lower : words.of[2 * block + lower] >> 8 * later;
         const u32 row = first_row + 8 * lower + lane / 4;
-        const Terms found = Layer::indexed_groups
-                                ? indexed_terms(row, k + 8 * later + 2 * (lane % 4))
-                                : terms_in(scales_[group], zeros_[group], row, groups == 1);
-        a[step][fragment] = later == 0 ? Base::template dequantize<0x000F000F>(pair, found.zeros, found.scales, term) : Base::template dequantize<0x00F000F0>(pair, found.zeros, found.scales, term);
+        const Terms found = Layer::indexed_groups ? indexed_terms(row, k + 8 * later + 2 * (lane % 4))
+                                                  : terms_in(scales_[group], zeros_[group], row, groups == 1);
+        a[step][fragment] = later == 0 ? Base::template dequantize<0x000F000F>(pair, found.zeros, found.scales, term)
+                                       : Base::template dequantize<0x00F000F0>(pair, found.zeros, found.scales, term);
       }
     }
   }
@@ -122,14 +126,18 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
 
   /// From an array of [E, AllLines, N].
   template <int Threads, int AllLines, int Lines, int Chunks>
-  static MOEJIT_DEVICE void copy_lines(Chunk (&to)[Lines][Chunks], const void* array, int expert, int weight_tile, int first_line, u64 policy) {
+  static MOEJIT_DEVICE void copy_lines(Chunk (&to)[Lines][Chunks], const void* array, int expert, int weight_tile,
+                                       int first_line, u64 policy) {
     constexpr int column_bits = 128 * Chunks / Rows;
     constexpr i64 line_bytes = i64{G::columns} * column_bits / 8;
-    const u8* first = static_cast<const u8*>(array) + (i64{expert} * AllLines + first_line) * line_bytes + weight_tile * Chunks * 16;
+    const u8* first =
+        static_cast<const u8*>(array) + (i64{expert} * AllLines + first_line) * line_bytes + weight_tile * Chunks * 16;
     Base::template share<Threads, Lines * Chunks>([&](u32 i) {
-      const bool inside = (G::columns % Rows == 0 || weight_tile * Rows + i % Chunks * 128 / column_bits < G::columns) &&
-                          (G::depth % Depth == 0 || first_line + static_cast<int>(i / Chunks) < AllLines);
-      ptx::copy_async<false>(&to[0][0] + i % Threads, i / Threads * Threads * 16, first + (i / Chunks * line_bytes + i % Chunks * 16), inside, policy);
+      const bool inside =
+          (G::columns % Rows == 0 || weight_tile * Rows + i % Chunks * 128 / column_bits < G::columns) &&
+          (G::depth % Depth == 0 || first_line + static_cast<int>(i / Chunks) < AllLines);
+      ptx::copy_async<false>(&to[0][0] + i % Threads, i / Threads * Threads * 16,
+                             first + (i / Chunks * line_bytes + i % Chunks * 16), inside, policy);
     });
   }
 
@@ -241,8 +249,8 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
         const Chunk chunk = *chunk_at(first_k / 32 + k / 32);
         pair = ptx::permute_bytes(chunk.pairs[k / 8 % 4], 0, lane % 4 * 0x101);
       } else {
-        pair = ptx::permute_bytes(reinterpret_cast<const u16*>(chunk_at(first_k / 16 + k / 16))[k / 8 % 2 * 4 + lane % 4], 0,
-                                   0x1100);
+        pair = ptx::permute_bytes(
+            reinterpret_cast<const u16*>(chunk_at(first_k / 16 + k / 16))[k / 8 % 2 * 4 + lane % 4], 0, 0x1100);
       }
       const u32 group = Base::tile_group(first_k, k);
       const u32 half = per_word == 2 ? group % 2 : (row * groups + first_group_ + group) % 2;
@@ -251,8 +259,8 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
         const u32 byte = (row * bits / 8 * groups + first_group_ + group) % 4;
         zeros = P::spread(zeros_[group][row * bits / 8] >> (8 * byte + row * bits % 8), 0);
       }
-      a[i / 4][i % 4] =
-          Base::template dequantize<0x00F0000F>(pair, zeros, P::spread(scales_[group / per_word][row], static_cast<int>(half)), term);
+      a[i / 4][i % 4] = Base::template dequantize<0x00F0000F>(
+          pair, zeros, P::spread(scales_[group / per_word][row], static_cast<int>(half)), term);
     }
   }
 

@@ -49,12 +49,15 @@ constexpr Packing packing_of{Layer::weights, Layer::group_size, Layer::zero_poin
 
 /// In bf16 these formats decode fastest to weights that are 2^32 too small, which their sums make up in fp32.
 template <class Layer>
-constexpr int decoding_shift = Layer::dtype == Type::bf16 && (Layer::weights == WeightFormat::int4 || Layer::weights == WeightFormat::mxfp4) ? 32 : 0;
+constexpr int decoding_shift = Layer::dtype == Type::bf16 &&
+                                       (Layer::weights == WeightFormat::int4 || Layer::weights == WeightFormat::mxfp4)
+                                   ? 32
+                                   : 0;
 
 /// Slot outputs that L2 holds until the sum has read and discarded them never go to DRAM. Only whole lines can be
 /// discarded.
 template <class Layer>
-constexpr bool keeps_slot_rows_in_l2 = Layer::layout == Layout::tokens && Layer::hidden % 64 == 0;
+constexpr bool keeps_slot_rows_in_l2 = Layer::layout == Layout::tokens&& Layer::hidden % 64 == 0;
 
 /// What 8-bit activations are, and the largest of them.
 template <class Layer>

@@ -149,8 +149,8 @@ struct ForeignWeights : decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows,
   MOEJIT_DEVICE void fetch(const WeightOrigin& origin, int k, ptx::Barrier* full) {
     constexpr bool marlin = Layer::weight_layout == WeightLayout::marlin;
     ptx::arrive_expecting(full, sizeof this->codes);
-    ptx::copy_box(&this->codes, origin.map, marlin ? 0 : k * packing_of<Layer>.code_bits() / 16, marlin ? origin.column / 64 : origin.column,
-                  marlin ? k / 16 : 0, origin.matrix, full, origin.policy);
+    ptx::copy_box(&this->codes, origin.map, marlin ? 0 : k * packing_of<Layer>.code_bits() / 16,
+                  marlin ? origin.column / 64 : origin.column, marlin ? k / 16 : 0, origin.matrix, full, origin.policy);
   }
 };
 
@@ -171,7 +171,8 @@ struct DecodedForm {
 
   template <bool Transposed, class Ring>
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
-    constexpr bool overlaps = Shape::slices > 1 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
+    constexpr bool overlaps =
+        Shape::slices > 1 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
     u32 buffers[overlaps ? 2 : 1][2][4][4];
     int previous = 0;
     MOEJIT_NO_UNROLL
@@ -183,7 +184,8 @@ struct DecodedForm {
         stage.weights.template load<void>(fragments[0], 32 * pass.warp, 64 * slice, term);
         stage.weights.template load<void>(fragments[1], 32 * pass.warp + 16, 64 * slice, term);
         ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
-            sums[0], sums[1], fragments, descriptor(&ring.stages[0].tokens, slice * sizeof stage.tokens[0]) + ring.descriptor_offset(),
+            sums[0], sums[1], fragments,
+            descriptor(&ring.stages[0].tokens, slice * sizeof stage.tokens[0]) + ring.descriptor_offset(),
             step + slice + term > 0, pass.units);
         ptx::wgmma_wait<overlaps ? 1 : 0>();
       };

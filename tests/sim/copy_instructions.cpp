@@ -68,9 +68,9 @@ void copy_box_row(u32 address, const codegen::TensorMapShape& shape, const std::
   const i64 size = element_bytes(shape);
   for (i64 byte = at[0] * size; byte < (at[0] + shape.box[0]) * size; byte += 16, address += 16) {
     const i64 bytes = inside && byte >= 0 ? std::clamp(static_cast<i64>(shape.sizes[0]) * size - byte, 0LL, 16LL) : 0;
-    copies.emplace_back(
-        shape.packed ? shared_memory() + (address - sim::shared_origin) : sim::swizzled(grid().block(), address, 2 * shape.box[0]),
-        static_cast<const char*>(shape.base) + offset + byte, bytes);
+    copies.emplace_back(shape.packed ? shared_memory() + (address - sim::shared_origin)
+                                     : sim::swizzled(grid().block(), address, 2 * shape.box[0]),
+                        static_cast<const char*>(shape.base) + offset + byte, bytes);
   }
 }
 
