@@ -54,7 +54,7 @@ def draw(curves: Curves) -> Figure:
     figure.supxlabel("Tokens")
     figure.supylabel("Time over the limit (lower is better)")
     names = [name for name in styles if name in legend]
-    figure.legend([legend[name] for name in names], names, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend([legend[name] for name in names], names, loc="outside upper center", ncols=5, frameon=False)
     return figure
 
 

@@ -3,7 +3,8 @@
 import importlib
 import importlib.metadata
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -40,10 +41,9 @@ class Reference:
 
 class Graph:
     def __init__(self, variant: Variant, copies: list[Any], calls: list[data.Call], pool: tuple[int, int]) -> None:
-        variant(copies[0], *calls[0])  # Compiles and loads
         self.graph = torch.cuda.CUDAGraph()
         self.last_us = 0.0
-        # torch.cuda.graph() would also empty the allocator's cache, which takes longer than the timing.
+        # torch.cuda.graph() would wait for the GPU and empty the allocator's cache for every variant.
         self.graph.capture_begin(pool)
         try:
             self.outputs = [variant(copies[index % len(copies)], *call) for index, call in enumerate(calls)]
@@ -74,6 +74,8 @@ class Contender:
     def __init__(self, name: str) -> None:
         self.name = name
         self.adapter = importlib.import_module(f"{__package__}.contenders.{name}")
+        installed = importlib.metadata.distributions(name=self.adapter.PACKAGE)
+        self.version = next((each.version for each in installed), "")  # Empty for a package that is only on the path
         self.layer: Layer | None = None
         self.copies: list[Any] = []
         self.graphs: dict[str, Graph] = {}
@@ -83,9 +85,7 @@ class Contender:
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured
 
     def describe(self) -> str:
-        """A package that is only on the path has no version."""
-        found = importlib.metadata.distributions(name=self.adapter.PACKAGE)
-        return f"{self.adapter.PACKAGE} {next((each.version for each in found), '')}".strip()
+        return f"{self.adapter.PACKAGE} {self.version}".strip()
 
     def prepare(self, row: Row, compile_only: bool) -> bool:
         """Captures a graph of each variant, or only calls each once. False where the contender has none."""
@@ -101,12 +101,16 @@ class Contender:
             self.copies = [self.adapter.load(row.layer, data.make_weights(row.layer)) for _ in range(count)]
             self.layer = row.layer
         self.calls, _ = data.make_calls(row)
-        pool = torch.cuda.graph_pool_handle()
+        working = {}
         for config, variant in variants.items():
-            try:
-                self.graphs[config] = Graph(variant, self.copies, self.calls[: 1 if compile_only else None], pool)
-            except Exception as error:  # noqa: BLE001 - a tile may not fit this GPU, and the others still count
-                self._reject(row, config, f"failed: {type(error).__name__}: {error}")
+            with self._rejecting(row, config):
+                variant(self.copies[0], *self.calls[0])  # Compiles and loads
+                working[config] = variant
+        torch.cuda.empty_cache()  # Graphs cannot reuse that memory, and the other contenders need it
+        pool = torch.cuda.graph_pool_handle()
+        for config in [] if compile_only else working:
+            with self._rejecting(row, config):
+                self.graphs[config] = Graph(working[config], self.copies, self.calls, pool)
         torch.cuda.synchronize()
         return True
 
@@ -131,6 +135,13 @@ class Contender:
         graph = self.graphs[self.chosen]
         # A short graph would feel the instruction caches that the other contenders' turns emptied.
         return graph.time(warm_up=graph.last_us < SHORT_GRAPH_US)
+
+    @contextmanager
+    def _rejecting(self, row: Row, config: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - a tile may not fit this GPU, and the others still count
+            self._reject(row, config, f"failed: {type(error).__name__}: {error}")
 
     def _reject(self, row: Row, config: str, reason: str) -> None:
         self.failures.append(reason)
