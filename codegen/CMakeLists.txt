@@ -3,7 +3,8 @@ add_custom_command(
   OUTPUT template_headers.cpp
   COMMAND "${CMAKE_COMMAND}" "-DTEMPLATES=${PROJECT_SOURCE_DIR}/templates" -DOUTPUT=template_headers.cpp
           -P "${PROJECT_SOURCE_DIR}/cmake/embed_templates.cmake"
-  DEPENDS ${template_files} "${PROJECT_SOURCE_DIR}/cmake/embed_templates.cmake"
+  DEPENDS ${template_files} "${PROJECT_SOURCE_DIR}/include/moejit/enums.hpp"
+          "${PROJECT_SOURCE_DIR}/cmake/embed_templates.cmake"
   VERBATIM)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)

@@ -68,6 +68,7 @@ KernelSource kernel_source(Step step, const Program& program, std::string_view l
 #include "kernels/{header}.hpp"
 {wrappers}
 namespace {{
+using namespace moejit;
 using namespace moejit::device;
 {layer}{shape}}}
 

@@ -48,7 +48,7 @@ template <class T>
 [[nodiscard]] constexpr int slots_per_token(const Spec& spec) { return spec.top_k + shared_slices(spec); }
 
 [[nodiscard]] constexpr device::Packing packing_of(const Spec& spec) {
-  return {static_cast<device::WeightFormat>(spec.weights), spec.group_size, spec.zero_points};
+  return {spec.weights, spec.group_size, spec.zero_points};
 }
 [[nodiscard]] constexpr bool is_packed(const Spec& spec) { return device::is_packed(packing_of(spec).format); }
 [[nodiscard]] constexpr bool is_bytewise(const Spec& spec) { return device::is_bytewise(packing_of(spec).format); }

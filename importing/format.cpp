@@ -97,6 +97,7 @@ std::vector<codegen::KernelSource> kernel_sources(const Spec& spec, Checkpoint c
         .text = fmt::format(R"(#include "import/{}.hpp"
 
 namespace {{
+using namespace moejit;
 using namespace moejit::device;
 struct Format {{
   static constexpr Checkpoint checkpoint = Checkpoint::{};

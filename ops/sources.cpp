@@ -120,6 +120,7 @@ codegen::Program program_for(const Setup& setup, const codegen::Target& target) 
 #include "ops/{}.hpp"
 
 namespace {{
+using namespace moejit;
 using namespace moejit::device;
 {}struct Shape {{
   static constexpr int threads = {}, shared_bytes = {}, lanes = {}, depth = {};

@@ -94,7 +94,7 @@ Vector read_floats(const device::Table& table, std::int64_t row, int count, doub
     return values;
   }
   if (table.type != device::Type::fp32) {
-    return read_floats(row_of<device::u16>(table, row), count, static_cast<DType>(table.type), fetch);
+    return read_floats(row_of<device::u16>(table, row), count, table.type, fetch);
   }
   const std::vector<float> values = read(row_of<float>(table, row), count, fetch);
   return {values.begin(), values.end()};

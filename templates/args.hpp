@@ -1,6 +1,8 @@
 // One call's tensors, as the host passes them to every kernel. Host and device code both include this file.
 #pragma once
 
+#include "moejit/enums.hpp"
+
 namespace moejit::device {
 
 using u8 = unsigned char;
@@ -9,8 +11,7 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
-/// Has the values of moejit::DType.
-enum class Type : int { bf16, fp16, fp32, int32, int64, e4m3, int8, uint8 };
+using Type = DType;
 
 /// Rows of the layer's dtype, each 16-byte aligned. The stride is in elements, and small enough that its bytes fit 32
 /// bits.

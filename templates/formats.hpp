@@ -5,20 +5,6 @@
 
 namespace moejit::device {
 
-/// Has the values of moejit::WeightFormat.
-enum class WeightFormat : int {
-  native,
-  fp8_tensor,
-  fp8_channel,
-  fp8_block,
-  int8,
-  int8_w8a8,
-  int4,
-  mxfp4,
-  nvfp4,
-  fp8_group
-};
-
 constexpr bool is_fp8(WeightFormat format) {
   return format >= WeightFormat::fp8_tensor && format <= WeightFormat::fp8_block;
 }

@@ -45,14 +45,14 @@ Probe::Probe(const runtime::Device& device, const runtime::Cubin& cubin)
 
 void Probe::fill_normal(std::span<device::u16> data, DType dtype, std::uint64_t seed, double deviation,
                         const runtime::DeviceBuffer& column_offsets) const {
-  fill_(fill_blocks(data.size()), stream_.get(), data.data(), static_cast<device::i64>(data.size()),
-        static_cast<device::Type>(dtype), device::u64{seed}, static_cast<float>(deviation),
-        column_offsets.data<float>(), static_cast<int>(column_offsets.size() / sizeof(float)));
+  fill_(fill_blocks(data.size()), stream_.get(), data.data(), static_cast<device::i64>(data.size()), dtype,
+        device::u64{seed}, static_cast<float>(deviation), column_offsets.data<float>(),
+        static_cast<int>(column_offsets.size() / sizeof(float)));
 }
 
 void Probe::fill_bytes(std::span<device::u8> data, DType dtype, std::uint64_t seed) const {
-  fill_bytes_(fill_blocks(data.size()), stream_.get(), data.data(), static_cast<device::i64>(data.size()),
-              static_cast<device::Type>(dtype), device::u64{seed}, static_cast<float>(byte_deviation(dtype)));
+  fill_bytes_(fill_blocks(data.size()), stream_.get(), data.data(), static_cast<device::i64>(data.size()), dtype,
+              device::u64{seed}, static_cast<float>(byte_deviation(dtype)));
 }
 
 void Probe::fill_scales(std::span<float> data, std::uint64_t seed, double mean) const {
@@ -65,19 +65,19 @@ void Probe::fill_packed(std::span<device::u8> data, const Spec& spec, const code
   const device::Packing packing = codegen::packing_of(spec);
   const std::size_t units = data.size() / packing.unit_bytes();
   fill_packed_(fill_blocks(units * 32), stream_.get(), data.data(), static_cast<device::i64>(units), packing,
-               static_cast<device::Type>(spec.scale_dtype), shape.halves, shape.columns, shape.depth, device::u64{seed},
+               spec.scale_dtype, shape.halves, shape.columns, shape.depth, device::u64{seed},
                static_cast<float>(mean_scale));
 }
 
 void Probe::fill_codes(std::span<device::u8> data, WeightFormat format, std::uint64_t seed, unsigned base,
                        unsigned mask) const {
   const std::size_t words = codegen::ceil_div(data.size(), sizeof(device::u32));
-  fill_codes_(fill_blocks(words), stream_.get(), data.data(), static_cast<device::i64>(words),
-              static_cast<device::WeightFormat>(format), device::u64{seed}, base, mask);
+  fill_codes_(fill_blocks(words), stream_.get(), data.data(), static_cast<device::i64>(words), format,
+              device::u64{seed}, base, mask);
 }
 
 void Probe::count_not_finite(const device::u16* data, int rows, int width, DType dtype, int* counts) const {
-  count_(static_cast<unsigned>(rows), stream_.get(), data, width, static_cast<device::Type>(dtype), counts);
+  count_(static_cast<unsigned>(rows), stream_.get(), data, width, dtype, counts);
 }
 
 void Probe::read(const runtime::DeviceBuffer& memory, std::size_t offset, std::size_t bytes, int shape) const {

@@ -125,7 +125,7 @@ void Problem::make_rows(std::size_t rows) {
 
 void Problem::make_router(std::size_t rows) {
   const int experts = spec_.experts;
-  const auto floats = static_cast<device::Type>(spec_.dtype);
+  const auto floats = spec_.dtype;
   std::vector<float> mean_logits = options_.skewed ? normal_values(experts, 0, 1, 1) : std::vector<float>(experts);
   shares_ = options_.expert_shares;
   if (shares_.empty() && options_.skewed) {

@@ -18,7 +18,7 @@ std::vector<reference::Choice> route_by_id(const Spec& spec, std::vector<std::ui
                                            std::vector<float> bias) {
   device::Args args{};
   args.tokens = 1;
-  args.logits = {logits.data(), spec.experts, static_cast<device::Type>(spec.dtype)};
+  args.logits = {logits.data(), spec.experts, spec.dtype};
   if (!bias.empty()) args.selection_bias = {bias.data(), spec.experts, device::Type::fp32};
   auto choices = reference::route(spec, args, 0,
                                   [](void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); });

@@ -3,66 +3,9 @@
 
 #include <cstdint>
 
+#include "moejit/enums.hpp"
+
 namespace moejit {
-
-enum class DType : std::int32_t { bf16, fp16, fp32, int32, int64, e4m3, int8, uint8 };
-
-/// `native` weights have the layer's dtype.
-enum class WeightFormat : std::int32_t {
-  native,
-  fp8_tensor,
-  fp8_channel,
-  fp8_block,
-  int8,
-  int8_w8a8,
-  int4,
-  mxfp4,
-  nvfp4,
-  fp8_group,  ///< e4m3 with 16-bit scales for groups of K; only in the marlin layout
-};
-
-enum class Router : std::int32_t {
-  softmax,
-  topk_then_softmax,
-  softmax_group_max,
-  sigmoid_grouped,
-  sigmoid_bias,
-  sqrtsoftplus,
-  softmax_bias,
-  sigmoid_on_input,
-  gemma4,
-  sparsemixer,
-};
-
-/// From `relu2` on there is no gate, and the first GEMM's weights are [E, I, H].
-enum class Activation : std::int32_t {
-  swiglu,
-  geglu_tanh,
-  swiglu_oai,
-  swiglu_clamp,
-  swiglu_step,
-  situ,
-  relu2,
-  gelu,
-  gelu_tanh,
-  silu,
-  none,  ///< Only with `gemm_only`
-};
-
-/// How the input rows arrive. In `sorted` and `batched` each row is already with its one expert, and the output has the
-/// input's shape.
-enum class Layout : std::int32_t {
-  tokens,   ///< [T, H], with logits or with ids and weights
-  sorted,   ///< [rows, H] in expert order, with a count for each expert on the device
-  batched,  ///< [E, max rows, H], with a count for each expert on the device
-};
-
-/// How weights with 16-bit activations lie in memory. Only a `gemm_only` Spec reads another library's layout.
-enum class WeightLayout : std::int32_t {
-  own,     ///< From an import call
-  marlin,  ///< vLLM's Marlin kernels', with their permuted scales and zeros
-  wna16,   ///< vLLM's moe_wna16: rows of int4 or int8 codes
-};
 
 struct Spec {
   std::int32_t experts = 0;  ///< All that the router chooses from, on every rank

@@ -8,39 +8,6 @@
 
 namespace moejit::device {
 
-using DType = Type;
-
-enum class Router {
-  softmax,
-  topk_then_softmax,
-  softmax_group_max,
-  sigmoid_grouped,
-  sigmoid_bias,
-  sqrtsoftplus,
-  softmax_bias,
-  sigmoid_on_input,
-  gemma4,
-  sparsemixer,
-};
-
-enum class Activation {
-  swiglu,
-  geglu_tanh,
-  swiglu_oai,
-  swiglu_clamp,
-  swiglu_step,
-  situ,
-  relu2,
-  gelu,
-  gelu_tanh,
-  silu,
-  none
-};
-
-enum class Layout { tokens, sorted, batched };
-
-enum class WeightLayout { own, marlin, wna16 };
-
 template <class Layer>
 constexpr bool weighs_input = Layer::router == Router::sigmoid_on_input;
 

@@ -184,7 +184,7 @@ device::Args Call::args(const Place& place) {
     return tensor.bytes.empty() ? nullptr : place(name, tensor, is_output);
   };
   const auto table = [&](const char* name, Tensor& tensor, bool is_output = false) {
-    return device::Table{at(name, tensor, is_output), tensor.stride, static_cast<device::Type>(tensor.type)};
+    return device::Table{at(name, tensor, is_output), tensor.stride, tensor.type};
   };
   const auto numbers = [&](const char* name, Tensor& tensor, bool is_output = false) {
     return static_cast<device::u16*>(at(name, tensor, is_output));

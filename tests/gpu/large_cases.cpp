@@ -37,7 +37,7 @@ void check_far_experts(const Layer& layer) {
   const tuning::Probe probe(device(), compiler());
   tuning::Problem problem(probe, layer.program.spec, {.supplied_routing = true});
   const device::Table ids = problem.calls(1).front().ids;
-  cases::Tensor far(static_cast<DType>(ids.type), 1, 4);
+  cases::Tensor far(ids.type, 1, 4);
   far.set_row(0, {0, 127, 128, 256});
   probe.stream().copy(ids.data, far.bytes.data(), far.bytes.size());
   check_sampled(layer, problem, {1});

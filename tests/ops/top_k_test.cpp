@@ -33,9 +33,7 @@ struct Routing : Call {
   TopKArgs args;
 };
 
-device::Table table_of(Matrix& source) {
-  return {source.bytes.data(), source.stride, static_cast<device::Type>(source.type)};
-}
+device::Table table_of(Matrix& source) { return {source.bytes.data(), source.stride, source.type}; }
 
 /// Checks every row; and that a token's bits are the same in a small batch.
 void expect_routing(const Spec& spec, DType type, bool with_bias = true) {

@@ -38,6 +38,7 @@ class Simulator : public testing::Test {
   static constexpr std::string_view frame = R"(#include "ptx/barrier.hpp"
 #include "ptx/copy.hpp"
 #include "ptx/number.hpp"
+using namespace moejit;
 using namespace moejit::device;
 using namespace ptx;
 extern "C" __global__ void probe(const Params params) {{
