@@ -69,10 +69,10 @@ class Chooser {
   /// too few down blocks to fill the GPU.
   [[nodiscard]] bool is_best_left_unsorted() const {
     if (spec_.gemm_only) return true;
-    const double bytes =
-        used_experts() * static_cast<double>(weight_bytes(spec_, gate_up_matrix(spec_, spec_.intermediate)));
-    if (spec_.transposed) return tokens_ == 1 && (bytes < 130e6 || !target_.has_wgmma());
-    if (tokens_ > 1 && tokens_ * slots_per_token(spec_) >= 16 && bytes > 250e6) return false;
+    const double up_megabytes =
+        1e-6 * used_experts() * static_cast<double>(weight_bytes(spec_, gate_up_matrix(spec_, spec_.intermediate)));
+    if (spec_.transposed) return tokens_ == 1 && (up_megabytes < 130 || !target_.has_wgmma());
+    if (tokens_ > 1 && tokens_ * slots_per_token(spec_) >= 16 && up_megabytes > 250) return false;
     return tokens_ <= (spec_.hidden < 1536 ? 2 : spec_.weights == WeightFormat::native ? 8 : 4);
   }
 
@@ -81,8 +81,9 @@ class Chooser {
     if (busy_rows() > 16 || !(spec_.gemm_only || is_packed(spec_))) return false;
     const int rows = spec_.intermediate * (is_gated(spec_) ? 2 : 1);
     const double tiles = used_experts() * ceil_div(rows, spec_.weights == WeightFormat::native ? 128 : 256);
-    if (spec_.gemm_only && tiles > 100) return is_packed(spec_) && tiles > usual_sms && tiles < 200;
-    return tiles < 2 * usual_sms;
+    const double waves = tiles / usual_sms;
+    if (spec_.gemm_only && waves > 0.75) return is_packed(spec_) && waves > 1 && waves < 1.5;
+    return waves < 2;
   }
 
   void offer_narrow_stream() {

@@ -65,6 +65,14 @@ bool averages_out_rounding(const Spec& spec, int tokens) {
          std::int64_t{tokens / 2 + 1} * spec.top_k * spec.intermediate >= 8192;
 }
 
+/// Registers bound it: beside the sums, 8-bit weights need a block's product, packed ones their fragments, and a gather
+/// its addresses.
+int most_wgmma_tokens(const Spec& spec, const Config& config) {
+  if (is_bytewise(spec)) return 128;
+  if (!is_packed(spec)) return 176;
+  return spec.layout != Layout::tokens || copies_input(spec, config) ? 160 : 144;
+}
+
 Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& config, int tokens) {
   const Tile& tile = config.up;
   if (!target.has_wgmma()) return fmt::format("{} has no wgmma", target.arch());
@@ -73,20 +81,14 @@ Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& confi
   if (is_bytewise(spec) && !averages_out_rounding(spec, tokens))
     return "so few activations would not average out their rounding to 8 bits";
   if (config.down != tile) return "one kernel runs both GEMMs, so their tiles must be equal";
-  // Registers bound it: beside the sums, 8-bit weights need a block's product and packed ones their fragments.
-  const int most_tokens = is_bytewise(spec)                                             ? 128
-                          : !is_packed(spec)                                            ? 176
-                          : spec.layout != Layout::tokens || copies_input(spec, config) ? 160
-                                                                                        : 144;
+  const int most_tokens = most_wgmma_tokens(spec, config);
   if (!is_multiple_in(config.tokens, 16, most_tokens))
     return fmt::format("tokens must be a multiple of 16 up to {}", most_tokens);
   if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.stages < 2 || tile.stages > 16) {
     return "rows must be 128 or 256, with a warp for each 32 and 2-16 stages";
   }
-  if (!is_power_of_two_in(tile.depth, is_bytewise(spec) ? 128 : 64,
-                          is_packed(spec)     ? 256
-                          : is_bytewise(spec) ? 128
-                                              : 64)) {
+  const int slice = is_bytewise(spec) ? 128 : 64;
+  if (!is_power_of_two_in(tile.depth, slice, is_packed(spec) ? 4 * slice : slice)) {
     return "the depth must be 128 bytes of tokens, or with packed weights up to four times that";
   }
   if (spec.weight_layout == WeightLayout::wna16 && tile.depth * packing_of(spec).code_bits() > 8 * 128) {

@@ -22,7 +22,9 @@ int tile_bytes(const Spec& spec, const Tile& tile) {
   const int zero_bytes = spec.zero_points ? tile.rows * bits / 8 : 0;
   const int group_bytes = spec.weight_layout == WeightLayout::marlin ? packing.scale_bytes() * tile.rows + zero_bytes
                                                                      : 4 * (tile.rows + zero_bytes);
-  return tile.rows * tile.depth * bits / 8 + groups * (group_bytes + 16) + 48;
+  constexpr int unused_zeros_bytes = 16;
+  constexpr int origin_bytes = 48;
+  return tile.rows * tile.depth * bits / 8 + groups * (group_bytes + unused_zeros_bytes) + origin_bytes;
 }
 
 /// Of the mma.sync kernels. `row_scales` says whether a stage holds the scales that cover whole rows.

@@ -141,10 +141,10 @@ class Sorter {
       if (row < slots) params_.scratch.rows[row] = {slot, list.weight_of(slot)};
     });
     if (shared_.first_row[experts - 1] + shared_.counts[experts - 1] == slots) return;
-    // Nothing says which slots a list leaves out, so every row is cleared.
     MOEJIT_NO_UNROLL
     for (int slot = first_token_ * Layer::top_k + warp_index(); slot < end_token_ * Layer::top_k;
          slot += Shape::threads / 32) {
+      if (!list.may_skip(slot)) continue;
       auto* row = reinterpret_cast<Chunk*>(args.output.data + slot * args.output.stride);
       MOEJIT_NO_UNROLL
       for (int chunk = lane_index(); chunk < Layer::intermediate / 8; chunk += 32) row[chunk] = {};

@@ -117,7 +117,7 @@ MOEJIT_DEVICE u32 int4_weights(u32 codes, u32 zeros, u32 scales, int term) {
     // As it stands, the byte is a bf16 that counts in steps of 2^-133.
     constexpr u32 lift = evened(133 - decoding_shift<Layer>);
     const GroupScale<Layer> lifted{P::multiply(scale.high, lift), P::multiply(scale.low, lift)};
-    if (Layer::zero_points || GroupScale<Layer>::split || terms_of < Layer >> 1)
+    if (Layer::zero_points || GroupScale<Layer>::split || terms_of<Layer> != 1)
       return lifted.times(P::add(codes & Mask, negated_zeros), term);
     // Eight times a scale is exact, so one FMA does it all.
     return ptx::fma_pairs<Layer::dtype>(codes & Mask, lifted.high,

@@ -24,7 +24,7 @@ constexpr int decoding_shift = Layer::dtype == Type::bf16 &&
 /// Slot outputs that L2 holds until the sum has read and discarded them never go to DRAM. Only whole lines can be
 /// discarded.
 template <class Layer>
-constexpr bool keeps_slot_rows_in_l2 = Layer::layout == Layout::tokens&& Layer::hidden % 64 == 0;
+constexpr bool keeps_slot_rows_in_l2 = (Layer::layout == Layout::tokens) && (Layer::hidden % 64 == 0);
 
 /// What 8-bit activations are, and the largest of them.
 template <class Layer>

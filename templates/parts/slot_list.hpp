@@ -19,11 +19,15 @@ class SlotList {
     return args_.weights.data == nullptr ? 1.0F : load_float(args_.weights, slot / Layer::top_k, slot % Layer::top_k);
   }
 
+  /// Nothing says which slots a list of blocks leaves out.
+  [[nodiscard]] MOEJIT_DEVICE bool may_skip(u32 slot) const {
+    return !has_ids() || local_expert<Layer>(args_, id_of(slot)) < 0;
+  }
+
   /// Calls `work(entry, slot, local expert)` for the entries in this range that are neither padding nor skipped.
   template <class Work>
   MOEJIT_DEVICE void for_each(int first, int end, Work work) const {
     if (has_ids()) {
-      const auto id_of = [&](u32 slot) { return load_index(args_.ids, slot / Layer::top_k, slot % Layer::top_k); };
       visit(
           first, end, end,
           [&](int entry) {
@@ -68,6 +72,9 @@ class SlotList {
   }
 
   [[nodiscard]] MOEJIT_DEVICE bool has_ids() const { return args_.ids.data != nullptr; }
+  [[nodiscard]] MOEJIT_DEVICE int id_of(u32 slot) const {
+    return load_index(args_.ids, slot / Layer::top_k, slot % Layer::top_k);
+  }
   [[nodiscard]] MOEJIT_DEVICE int slots() const { return args_.tokens * Layer::top_k; }
   [[nodiscard]] MOEJIT_DEVICE int start_of(int block) const {
     return smaller(block * ceil_div(size(), ptx::block_count()), size());
