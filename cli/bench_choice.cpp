@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "cli/csv.hpp"
 #include "cli/gpu.hpp"
 #include "codegen/choice.hpp"
 #include "codegen/spec.hpp"
@@ -116,7 +117,7 @@ NamedConfigs read_configs(const std::vector<std::string>& arguments) {
       configs.push_back(parse_named(argument));
       continue;
     }
-    for_each_csv_row(argument.substr(1), [&](const Cells& cells) {
+    for_each_csv_row(argument.substr(1), max_suite_rows, [&](const Cells& cells) {
       if (cells.front().starts_with('#')) return;
       for (const std::string& cell : cells) configs.push_back(parse_named(cell));
     });

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "cli/csv.hpp"
 #include "cli/options.hpp"
 #include "codegen/names.hpp"
 

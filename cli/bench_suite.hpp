@@ -1,7 +1,6 @@
 // The rows that `moejit bench` times, from a CSV file.
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -28,12 +27,5 @@ struct SuiteRow {
 
 /// `name` is a format, or the dtype of 16-bit weights. An error names `field`.
 void set_weights(Spec& spec, std::string_view field, const std::string& name);
-
-using Cells = std::vector<std::string>;
-/// Skips blank rows, and puts the file and the line in front of any error, those of `visit` too.
-void for_each_csv_row(const std::string& path, const std::function<void(const Cells&)>& visit);
-
-/// Empty unless all of `text` is one finite number.
-[[nodiscard]] std::optional<double> parse_number(const std::string& text);
 
 }  // namespace moejit::cli

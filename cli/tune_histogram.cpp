@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "cli/bench_suite.hpp"
+#include "cli/csv.hpp"
 #include "codegen/error.hpp"
 #include "codegen/spec.hpp"
 
@@ -12,6 +12,7 @@ namespace moejit::cli {
 namespace {
 
 constexpr double largest_count = 1e18;
+constexpr int max_histogram_rows = 2'000'000;  // Engines write a row for each expert of each layer on each rank
 
 std::size_t histogram_column(const Cells& header, std::string_view name) {
   const auto is_it = [&](const std::string& cell) { return models::lower_case(cell) == name; };
@@ -36,7 +37,7 @@ Histogram::Histogram(std::string path) : path_(std::move(path)) {
   std::size_t columns = 0;
   std::size_t expert_column = 0;
   std::size_t count_column = 0;
-  for_each_csv_row(path_, [&](const Cells& cells) {
+  for_each_csv_row(path_, max_histogram_rows, [&](const Cells& cells) {
     if (columns == 0) {
       columns = cells.size();
       expert_column = histogram_column(cells, "expert");

@@ -116,6 +116,12 @@ TEST_F(TuneTest, AHistogramIsReadAsPeopleSaveIt) {
   EXPECT_THAT([&] { return shares_in("expert,count\n0,1\n"); }, refusal("each token of the layer chooses 2"));
 }
 
+TEST_F(TuneTest, AHistogramMayHaveARowForEachExpertOfEachLayer) {
+  std::string text = "layer,expert,count\n";
+  for (int row = 0; row < 61 * 384; ++row) text += fmt::format("{},{},1\n", row / 4, row % 4);
+  EXPECT_THAT(shares_in(text), testing::Each(61 * 96));
+}
+
 TEST(CompileProcesses, GiveWhatThisProcessWould) {
   runtime::Settings settings = runtime::settings_from_environment();
   settings.cache = {};
