@@ -69,7 +69,7 @@ std::optional<std::uint64_t> parse_size(std::string_view text) {
   if (!unit.empty() && unit != "b") {
     const std::size_t power = std::string_view("kmgt").find(unit.front()) + 1;
     unit.remove_prefix(1);
-    if (power == 0 || (!unit.empty() && unit != "b" && unit != "ib")) return {};
+    if (power == 0 || (!unit.empty() && unit != "b" && unit != "i" && unit != "ib")) return {};
     bytes *= std::pow(unit == "b" ? 1000 : 1024, power);
   }
   if (!(bytes >= 0 && bytes < 1e18)) return {};

@@ -30,6 +30,7 @@ TEST(Size, IsReadAsPeopleWriteIt) {
   EXPECT_EQ(parse_size("10MB"), 10'000'000U);
   EXPECT_EQ(parse_size("1.5 gib"), 3U << 29);
   EXPECT_EQ(parse_size("2G"), 2U << 30);
+  EXPECT_EQ(parse_size("500Mi"), 500U << 20);
   EXPECT_EQ(parse_size("None"), no_limit);
   for (const char* bad : {"", "MB", "-1", "1,5G", "nan", "inf", "1e3", "5 lb", "5Mbit", "9999999T"}) {
     EXPECT_EQ(parse_size(bad), std::nullopt) << bad;
