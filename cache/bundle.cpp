@@ -64,6 +64,8 @@ void check_format(std::string_view manifest) {
   if (format != bundle_format) refuse_damaged("it does not give its format");
 }
 
+using GzipFile = std::unique_ptr<gzFile_s, decltype(&gzclose)>;
+
 struct Member {
   std::string name;
   std::string bytes;
@@ -117,7 +119,7 @@ class TarReader {
     if (status != ARCHIVE_OK) refuse_damaged("it is not a whole tar archive");
   }
 
-  std::unique_ptr<gzFile_s, decltype(&gzclose)> file_;
+  GzipFile file_;
   std::vector<char> buffer_ = std::vector<char>(1 << 16);
   std::uint64_t inflated_ = 0;
   std::unique_ptr<archive, decltype(&archive_read_free)> tar_{archive_read_new(), archive_read_free};
@@ -157,6 +159,15 @@ std::string pack_bundle(const Files& files) {
   for (const auto& [name, bytes] : files) add(name.c_str(), bytes);
   check(archive_write_close(tar.get()));
   return packed;
+}
+
+bool starts_as_bundle(const std::filesystem::path& path) {
+  // A tar archive starts with its first member's name.
+  const GzipFile file(gzopen(path.c_str(), "rbe"), gzclose);
+  const std::string wanted = manifest_name + std::string(1, '\0');
+  std::string start(wanted.size(), ' ');
+  if (file) gzread(file.get(), start.data(), static_cast<unsigned>(start.size()));
+  return start == wanted;
 }
 
 Files read_bundle(const std::filesystem::path& path, const CheckFile& check) {

@@ -21,6 +21,9 @@ using Files = std::map<std::string, std::string>;
 /// Equal files give equal bytes: no time, owner or path of this machine is in them.
 [[nodiscard]] std::string pack_bundle(const Files& files);
 
+/// True also for one of another format, or that is damaged further on.
+[[nodiscard]] bool starts_as_bundle(const std::filesystem::path& path);
+
 /// Sees each file as soon as it is read, and throws to refuse the bundle. A name may be any text.
 using CheckFile = std::function<void(const std::string& name, std::string_view bytes)>;
 

@@ -78,7 +78,9 @@ Targets targets_of(const BuildOptions& options, const std::vector<RecordedPlan>&
     add_if_new(targets, codegen::parse_target(arch, options.kernels.portable));
   }
   if (!targets.empty()) return targets;
-  for (const RecordedPlan& plan : recorded) add_if_new(targets, plan.target);
+  for (const RecordedPlan& plan : recorded) {
+    add_if_new(targets, codegen::parse_target(plan.target.arch(), plan.target.portable || options.kernels.portable));
+  }
   if (targets.empty()) {
     throw Failure(Fault::invalid_argument,
                   "--arch is not given, and no record names one; add one such as --arch sm_90a");
@@ -111,7 +113,9 @@ int build(const BuildOptions& options) {
     layers.push_back({"", plan.spec, plan.max_tokens});
   }
   // Only now, with the command line known to be good. The kernels are those that the cache's records name.
-  if (!records.empty() && !settings.no_compile) {
+  if (settings.no_compile) {
+    require_in_cache(settings, records);
+  } else if (!records.empty()) {
     warn_of_conflicts(merge_into_cache(settings, records, /*replace_records=*/true));
   }
   std::vector<Spec> specs;

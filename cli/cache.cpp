@@ -57,6 +57,17 @@ std::vector<fs::path> layers_to_read(const CacheOptions& options) {
   return folders;
 }
 
+/// A mistyped name must not cost the user a file. Import would take a .json file for a record.
+void check_bundle_name(const std::string& file) {
+  if (file.empty() || file == "-" || is_json_name(file)) {
+    throw Failure(Fault::invalid_argument, "the bundle's name is '{}'; name a file such as kernels.tar.gz", file);
+  }
+  if (fs::exists(file) && !(fs::is_regular_file(file) && (fs::is_empty(file) || cache::starts_as_bundle(file)))) {
+    throw Failure(Fault::invalid_argument, "{} exists and is not a bundle; name another file, or remove it first",
+                  file);
+  }
+}
+
 Json faults_as_json(const std::vector<CacheFault>& faults) {
   Json list = Json::array();
   for (const auto& [file, reason] : faults) list.push_back({{"file", file.native()}, {"reason", reason}});
@@ -136,6 +147,10 @@ int verify_cache(const CacheOptions& options) {
       walk_cache(layers_to_read(options), [&](const fs::path&, const std::string& name, const std::string&) {
         ++(is_kernel_name(name) ? kernels : records);
       });
+  if (kernels + records == 0 && faults.empty()) {
+    throw Failure(Fault::io,
+                  "there are no kernels and no records to verify; name a cache with --cache or MOEJIT_CACHE_PATH");
+  }
   if (options.json) {
     print_json({{"kernels", kernels}, {"records", records}, {"faults", faults_as_json(faults)}});
   } else {
@@ -179,6 +194,7 @@ int prune_cache(const CacheOptions& options) {
 }
 
 int export_cache(const CacheOptions& options) {
+  check_bundle_name(options.file);
   cache::Files files;
   int kernels = 0;
   const std::vector<CacheFault> faults =
@@ -191,10 +207,6 @@ int export_cache(const CacheOptions& options) {
   }
   if (files.empty())
     throw Failure(Fault::io, "the cache is empty; fill it with `moejit build`, or name another with --cache");
-  // Renaming would put a file in the place of a device, and a mistyped name should not cost the user a record.
-  if (is_json_name(options.file) || (fs::exists(options.file) && !fs::is_regular_file(options.file))) {
-    throw Failure(Fault::invalid_argument, "the bundle's name is {}; name a file such as kernels.tar.gz", options.file);
-  }
   const std::string bundle = cache::pack_bundle(files);
   cache::StagedFile(options.file, bundle, /*durable=*/true).replace();
   const auto records = std::ssize(files) - kernels;
@@ -211,7 +223,12 @@ int import_cache(const CacheOptions& options) {
   const runtime::Settings settings = cache_settings({.cache = options.cache});
   cache::Files files;
   read_for_import(options.file, files);
-  if (files.empty()) throw Failure(Fault::invalid_argument, "{} holds no kernels and no records", options.file);
+  constexpr std::string_view from_folders =
+      "a folder gives only its records, and kernels come in a bundle that `moejit cache export` writes";
+  if (files.empty()) throw Failure(Fault::invalid_argument, "{} has nothing to import: {}", options.file, from_folders);
+  if (fs::is_directory(fs::path(options.file) / cache::entries_folder)) {
+    settings.log(LogLevel::warning, fmt::format("the kernels in {} are left out: {}", options.file, from_folders));
+  }
   const Merged merged = merge_into_cache(settings, files, options.replace_records);
   warn_of_conflicts(merged);
   const std::string folder = settings.cache.writable;

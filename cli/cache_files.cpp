@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <list>
 #include <nlohmann/json.hpp>
 
@@ -14,11 +15,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Sorted. Links to folders are not followed, so there are no cycles.
+/// Sorted. Links to folders are not followed, so there are no cycles. Hidden files are other programs':
+/// macOS puts ._1.json beside 1.json.
 std::vector<fs::path> json_files_under(const fs::path& folder) {
   std::vector<fs::path> files;
   for (const fs::directory_entry& file : fs::recursive_directory_iterator(folder)) {
-    if (is_json_name(file.path()) && !file.is_directory()) files.push_back(file.path());
+    const bool hidden = file.path().filename().native().starts_with('.');
+    if (is_json_name(file.path()) && !hidden && !file.is_directory()) files.push_back(file.path());
   }
   std::ranges::sort(files);
   return files;
@@ -200,6 +203,17 @@ Merged merge_into_cache(const runtime::Settings& settings, const cache::Files& f
   arrivals.clear();
   if (merged.kernels > 0) cache::prune(folder, settings.cache.limit, keys);
   return merged;
+}
+
+void require_in_cache(const runtime::Settings& settings, const cache::Files& files) {
+  const cache::Store store(settings.cache, settings.log);
+  for (const auto& [name, bytes] : files) {
+    if (is_kernel_name(name) || is_untried_record(bytes)) continue;
+    if (!store.find_file(name, std::bind_front(say_the_same, std::string_view(bytes)))) {
+      throw Failure(Fault::io, "the cache lacks the given record {}, or has another; build it with compiling turned on",
+                    name);
+    }
+  }
 }
 
 void warn_of_conflicts(const Merged& merged) {

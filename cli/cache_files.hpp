@@ -40,6 +40,8 @@ struct Merged {
 /// Changes nothing unless every file has first been written beside its place. No record is ever lost.
 [[nodiscard]] Merged merge_into_cache(const runtime::Settings& settings, const cache::Files& files,
                                       bool replace_records);
+/// Throws unless some layer has each of these records that got tuning time.
+void require_in_cache(const runtime::Settings& settings, const cache::Files& files);
 /// Names each record that was kept or set aside, on standard error.
 void warn_of_conflicts(const Merged& merged);
 

@@ -86,7 +86,11 @@ void add_portable(CLI::App& command, bool& portable) {
 }
 
 void add_cache_folder(CLI::App& command, std::string& folder) {
-  command.add_option("--cache", folder, "The writable cache, in place of MOEJIT_CACHE_DIR")->type_name("DIR");
+  command.add_option("--cache", folder, "The writable cache, in place of MOEJIT_CACHE_DIR")
+      ->type_name("DIR")
+      // An unset shell variable must not prune or fill the default cache.
+      ->check(
+          [](const std::string& name) { return name.empty() ? "it is empty; name a folder, or leave it out" : ""; });
 }
 
 void add_kernel_options(CLI::App& command, KernelOptions& kernels) {

@@ -27,6 +27,18 @@ std::string shell_word(std::string_view text) {
   return word + "'";
 }
 
+/// The likeliest cause of a miss in a container: a volume that is not mounted, or that only its builder may enter.
+std::string unreadable_layers(const cache::Layers& layers) {
+  std::string text;
+  for (const std::filesystem::path& folder : layers.read_only) {
+    std::error_code error;
+    if (!std::filesystem::is_directory(folder / ".", error)) {
+      text += fmt::format(" (the read-only cache {} cannot be opened: {})", folder.native(), error.message());
+    }
+  }
+  return text;
+}
+
 /// Callers' log functions need no lock of their own.
 Settings with_serial_log(Settings settings) {
   settings.log = [log = std::move(settings.log), mutex = std::make_shared<std::mutex>()](LogLevel level,
@@ -208,6 +220,7 @@ void Compiler::read_or_compile(const Source& source, const std::string& key, Slo
   }
   const Clock::time_point start = Clock::now();
   if (!settings_.no_compile) store_.expect_entries();
+  why_missed += unreadable_layers(settings_.cache);
   try {
     require_nvrtc(fmt::format("kernel {} for {} (entry {}) {}", source.name, target_.arch(), key, why_missed));
   } catch (const Failure& failure) {

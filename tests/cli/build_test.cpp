@@ -124,6 +124,31 @@ TEST_F(Build, RecordsAloneSayWhatToBuild) {
   EXPECT_EQ(Plan(layer, options).config(4), tuned_config);
 }
 
+TEST_F(Build, ACheckFailsForACacheThatWasBuiltWithoutTheRecords) {
+  overwrite(folder.path() / "tuned.json", record_text(tuned_config));
+  const std::string command = "build --arch sm_90a --max-tokens 1 --no-extras --cache cache " + small_layer;
+  report(command);
+  EXPECT_THAT(run(command + " --records tuned.json --no-compile").err, HasSubstr("lacks the given record"));
+  report(command + " --records tuned.json");
+  report(command + " --records tuned.json --no-compile");
+}
+
+TEST_F(Build, PortableAppliesToTheRecordsArchitectures) {
+  overwrite(folder.path() / "tuned.json", record_text(tuned_config));
+  report("build --records tuned.json --portable --max-tokens 2 --no-extras --cache cache");
+  options.cache_dir = folder.path() / "cache";
+  options.portable = true;
+  EXPECT_EQ(miss_of([&] { Plan(layer, options); }), "");
+}
+
+TEST_F(Build, AMissNamesAReadOnlyCacheThatCannotBeOpened) {
+  overwrite(folder.path() / "kernels.tar.gz", "");
+  options.cache_path = fmt::format("{0}/unmounted:{0}/kernels.tar.gz", folder.path().native());
+  const std::string miss = miss_of([&] { Plan(layer, options); });
+  EXPECT_THAT(miss, HasSubstr("unmounted cannot be opened: No such file"));
+  EXPECT_THAT(miss, HasSubstr("kernels.tar.gz cannot be opened: Not a directory"));
+}
+
 TEST_F(Build, AnOlderNvrtcReplacesKernelsTooNewForTheDriver) {
   options.nvrtc = stand_in::library_path();
   Options building = options;

@@ -136,6 +136,37 @@ TEST_F(CacheCommand, ImportNeverLosesARecord) {
   EXPECT_EQ(report("cache verify --cache built")["records"], 1);
 }
 
+TEST_F(CacheCommand, ExportReplacesOnlyABundle) {
+  for (const char* name : {"notes.txt", "built/new.json"}) {
+    overwrite(root / name, "the user's");
+    EXPECT_EQ(run(fmt::format("cache export {} --cache built", name)).status, 1);
+    EXPECT_EQ(contents_of(root / name), "the user's");
+  }
+  EXPECT_THAT(run("cache export - --cache built").err, HasSubstr("name a file such as"));
+  const std::string whole = contents_of(root / "bundle.tar.gz");
+  for (const std::string& present : {whole.substr(0, whole.size() - 20), std::string()}) {
+    overwrite(root / "bundle.tar.gz", present);
+    report("cache export bundle.tar.gz --cache built");
+    EXPECT_EQ(contents_of(root / "bundle.tar.gz"), whole);
+  }
+}
+
+TEST_F(CacheCommand, AFolderGivesItsRecordsAndSaysThatKernelsStay) {
+  overwrite((root / "built" / record).replace_filename("._1.json"), "Mac OS X");
+  EXPECT_EQ(report("cache verify --cache built")["records"], 1);
+  const Result imported = run("cache import built --cache new");
+  EXPECT_THAT(imported.out, HasSubstr("0 kernels and 1 records"));
+  EXPECT_THAT(imported.err, HasSubstr("the kernels in built are left out"));
+  EXPECT_THAT(run("cache import built/entries --cache new").err, HasSubstr("moejit cache export"));
+}
+
+TEST_F(CacheCommand, NoCacheIsNotTakenForASoundOneOrForTheDefault) {
+  EXPECT_THAT(run("cache verify").err, HasSubstr("no kernels and no records to verify"));
+  variables = "MOEJIT_CACHE_DIR=built";
+  EXPECT_EQ(run("cache prune --limit 0 --cache ''").status, 2);
+  EXPECT_EQ(report("cache verify")["kernels"], kernels);
+}
+
 TEST_F(CacheCommand, VerifyNamesDamageAndPruneRemovesOnlyKernels) {
   const fs::path cut = files_under(root / "built/entries").at(0);
   fs::resize_file(cut, 100);
