@@ -102,6 +102,9 @@ class MoeLayer(torch.nn.Module):
             inputs += more
             signature += names
         if out is None and chosen_ids is None and chosen_weights is None:
+            # The buffers are detached, so the usual call has only two tensors to ask about gradients.
+            if logits is not None and not (tensors or x.requires_grad or logits.requires_grad):
+                return _layer(x, inputs, signature)
             return _run(x, inputs, signature, None)
         output = x.new_empty(x.shape) if out is None else out
         outputs, names = describe({"output": output, "chosen_ids": chosen_ids, "chosen_weights": chosen_weights})
