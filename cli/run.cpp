@@ -6,6 +6,7 @@
 #include "cli/gpu.hpp"
 #include "codegen/spec.hpp"
 #include "runtime/bind.hpp"
+#include "runtime/shapes.hpp"
 #include "tuning/check.hpp"
 #include "tuning/timing.hpp"
 

@@ -1,6 +1,6 @@
 #include "importing/tensors.hpp"
 
-#include "runtime/bind.hpp"
+#include "runtime/shapes.hpp"
 #include "runtime/tensor_check.hpp"
 
 namespace moejit::importing {

@@ -17,16 +17,12 @@ using runtime::integers;
 using runtime::is_given;
 using runtime::only_fp32;
 using runtime::only_int32;
+using runtime::within;
 using DTypes = std::span<const DType>;
 using Sizes = std::initializer_list<std::int64_t>;
 
 constexpr std::array only_uint8 = {DType::uint8};
 constexpr std::array any_integers = {DType::int32, DType::int64, DType::int8, DType::uint8};
-
-int within(std::string_view what, std::int64_t value, std::int64_t least, std::int64_t most) {
-  if (value >= least && value <= most) return static_cast<int>(value);
-  throw Failure(Fault::invalid_argument, "{} is {}; it must be from {} to {}", what, value, least, most);
-}
 
 /// The length of a tensor's first axis.
 int rows_of(std::string_view name, const moejit_tensor& tensor, std::int64_t most) {

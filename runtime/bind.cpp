@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <tuple>
 
 #include "codegen/launch.hpp"
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
+#include "runtime/bind_weights.hpp"
+#include "runtime/shapes.hpp"
 #include "runtime/tensor_check.hpp"
 
 namespace moejit::runtime {
@@ -18,30 +19,11 @@ using DTypes = std::span<const DType>;
 
 constexpr int max_block_rows = 1 << 16;
 constexpr int max_entries = 1 << 30;
-constexpr std::string_view whole_layer = "a whole layer, not gemm_only";
-
-void check_range(std::string_view what, std::int64_t value, std::int64_t least, std::int64_t most) {
-  if (value >= least && value <= most) return;
-  throw Failure(Fault::invalid_argument, "{} is {}; it must be from {} to {}", what, value, least, most);
-}
 
 /// One value for each row may come with or without a last axis of size 1.
 moejit_tensor as_column(moejit_tensor tensor, int row_axes) {
   if (tensor.rank == row_axes) tensor.shape[tensor.rank++] = 1;
   return tensor;
-}
-
-/// Without its axes of size 1, but for one that keeps a single value from looking absent.
-moejit_tensor squeezed(const moejit_tensor& tensor) {
-  moejit_tensor result = tensor;
-  const Sizes shape = shape_of(tensor);
-  result.rank = 0;
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] == 1 && (result.rank > 0 || axis + 1 < shape.size())) continue;
-    result.shape[result.rank] = shape[axis];
-    result.strides[result.rank++] = tensor.strides[axis];
-  }
-  return result;
 }
 
 class Binder {
@@ -54,10 +36,8 @@ class Binder {
     // With no tokens nothing is read, and callers pass null pointers for the rest.
     if (args_.tokens == 0) return {};
     bind_output();
-    bind_experts();
-    bind_group_terms();
-    bind_shared_expert();
-    bind_activation_scales();
+    bind_weights(spec_, given_, check_, args_);
+    bind_input_scales();
     bind_blocks();
     bind_choice();
     bind_sharding();
@@ -113,22 +93,6 @@ class Binder {
     return static_cast<const int*>(lookup(name, tensor, {count}, only_int32).data);
   }
 
-  /// Engines differ in the axes of size 1 that they keep, and those do not change where a value lies.
-  template <class T>
-  const T* dense(std::string_view name, const moejit_tensor& tensor, const Shape& shape, DType dtype,
-                 bool vectorized = true) {
-    const moejit_tensor bare = squeezed(tensor);
-    const moejit_tensor wanted = squeezed(moejit_contiguous(nullptr, 0, 0, shape.rank, shape.axes.data()));
-    const bool fits = std::ranges::equal(shape_of(bare), shape_of(wanted));
-    return static_cast<const T*>(check_
-                                     .admit(fits ? bare : tensor, {.name = name,
-                                                                   .shape = fits ? shape_of(wanted) : shape.sizes(),
-                                                                   .dtypes = {&dtype, 1},
-                                                                   .contiguous = true,
-                                                                   .vectorized = vectorized})
-                                     .data);
-  }
-
   void bind_input() {
     if (!spec_.quantized_input) {
       args_.input = rows("input", given_.input);
@@ -161,96 +125,10 @@ class Binder {
     }
   }
 
-  struct Named {
-    std::string_view name;
-    const moejit_tensor& tensor;
-  };
-
-  /// A matrix without elements is not part of this spec.
-  std::pair<const void*, const float*> gemm(const codegen::Matrix& matrix, bool shared, Named weights, Named scales) {
-    const std::string_view only_with = spec_.gemm_only ? whole_layer : "the spec's shared_intermediate";
-    if (!expect(matrix.columns > 0 && matrix.depth > 0, weights.tensor, weights.name, only_with)) {
-      expect(false, scales.tensor, scales.name, only_with);
-      return {};
-    }
-    const MatrixShapes shapes = matrix_shapes(spec_, matrix, shared);
-    const void* data = dense<void>(weights.name, weights.tensor, shapes.weights, weight_dtype_);
-    if (!expect(codegen::scale_count(spec_, matrix) > 0, scales.tensor, scales.name,
-                "FP8, int8_w8a8 and nvfp4 weights")) {
-      return {data, nullptr};
-    }
-    const bool by_row = spec_.weights == WeightFormat::fp8_channel || spec_.weights == WeightFormat::int8_w8a8;
-    return {data, dense<float>(scales.name, scales.tensor, shapes.scales, DType::fp32, by_row)};
-  }
-
-  void bind_experts() {
-    const int width = spec_.intermediate;
-    std::tie(args_.gate_up, args_.scales.gate_up) =
-        gemm(codegen::gate_up_matrix(spec_, width), false, {"gate_up", given_.gate_up},
-             {"gate_up_scales", given_.gate_up_scales});
-    std::tie(args_.down, args_.scales.down) = gemm(codegen::down_matrix(spec_, spec_.gemm_only ? 0 : width), false,
-                                                   {"down", given_.down}, {"down_scales", given_.down_scales});
-    if (expect(spec_.gate_up_bias, given_.gate_up_bias, "gate_up_bias", "the spec's gate_up_bias")) {
-      args_.gate_up_bias =
-          dense<device::u16>("gate_up_bias", given_.gate_up_bias, {experts_, parts_ * width}, spec_.dtype);
-    }
-    if (expect(spec_.down_bias, given_.down_bias, "down_bias", "the spec's down_bias")) {
-      args_.down_bias = dense<device::u16>("down_bias", given_.down_bias, {experts_, spec_.hidden}, spec_.dtype);
-    }
-    if (expect(spec_.act_order, given_.input_order, "input_order", "the spec's act_order")) {
-      args_.input_order = dense<int>("input_order", given_.input_order, {experts_, spec_.hidden}, DType::int32);
-    }
-  }
-
-  void bind_group_terms() {
-    const bool foreign = spec_.weight_layout != WeightLayout::own;
-    expect(foreign, given_.group_scales, "group_scales", "the marlin and wna16 weight layouts");
-    expect(foreign && spec_.zero_points, given_.group_zeros, "group_zeros",
-           "the spec's zero_points, in the marlin and wna16 weight layouts");
-    expect(spec_.indexed_groups, given_.group_index, "group_index", "the spec's indexed_groups");
-    if (!foreign) return;
-    device::GroupTerms& terms = args_.group_terms;
-    terms.groups = group_count(spec_);
-    if (spec_.indexed_groups) {
-      terms.index = dense<int>("group_index", given_.group_index, {experts_, spec_.hidden}, DType::int32);
-      if (given_.group_scales.rank == 3) {
-        check_range("the number of groups in group_scales", given_.group_scales.shape[1], 1, codegen::max_width);
-        terms.groups = static_cast<int>(given_.group_scales.shape[1]);
-      }
-    }
-    const GroupShapes shapes = group_shapes(spec_, terms.groups);
-    terms.scales = dense<device::u16>("group_scales", given_.group_scales, shapes.scales, group_scale_dtype(spec_));
-    if (spec_.zero_points) terms.zeros = dense<void>("group_zeros", given_.group_zeros, shapes.zeros, weight_dtype_);
-  }
-
-  void bind_shared_expert() {
-    const int width = spec_.shared_intermediate;
-    std::tie(args_.shared_gate_up, args_.shared_scales.gate_up) =
-        gemm(codegen::gate_up_matrix(spec_, width), true, {"shared_gate_up", given_.shared_gate_up},
-             {"shared_gate_up_scales", given_.shared_gate_up_scales});
-    std::tie(args_.shared_down, args_.shared_scales.down) =
-        gemm(codegen::down_matrix(spec_, width), true, {"shared_down", given_.shared_down},
-             {"shared_down_scales", given_.shared_down_scales});
-    if (expect(spec_.shared_gate, given_.shared_gate, "shared_gate", "the spec's shared_gate")) {
-      args_.shared_gate = dense<device::u16>("shared_gate", given_.shared_gate, {spec_.hidden}, spec_.dtype);
-    }
-  }
-
-  void bind_activation_scales() {
-    const auto static_scale = [&](std::string_view name, const moejit_tensor& tensor) -> const float* {
-      if (!expect(spec_.static_scales, tensor, name, "the spec's static_scales")) return nullptr;
-      return dense<float>(name, tensor, {1}, DType::fp32, false);
-    };
-    args_.input_scale = static_scale("input_scale", given_.input_scale);
-    if (expect(!spec_.gemm_only, given_.activation_scale, "activation_scale", whole_layer)) {
-      args_.activation_scale = static_scale("activation_scale", given_.activation_scale);
-    }
+  void bind_input_scales() {
     if (expect(spec_.quantized_input && !spec_.static_scales, given_.input_scales, "input_scales",
                "the spec's quantized_input, without static_scales")) {
       args_.input_scales = table("input_scales", given_.input_scales, input_scale_columns(spec_), only_fp32);
-    }
-    if (expect(spec_.smoothing, given_.smoothing, "smoothing", "the spec's smoothing")) {
-      args_.smoothing = dense<float>("smoothing", given_.smoothing, {experts_, spec_.intermediate}, DType::fp32);
     }
   }
 
@@ -262,8 +140,8 @@ class Binder {
       return;
     }
     const std::int64_t entries = given_.sorted_slots.shape[0];
-    check_range("the length of sorted_slots", entries, 1, max_entries);
-    check_range("block_rows", given_.block_rows, 1, max_block_rows);
+    within("the length of sorted_slots", entries, 1, max_entries);
+    within("block_rows", given_.block_rows, 1, max_block_rows);
     const std::int64_t blocks = std::clamp<std::int64_t>(
         given_.block_experts.shape[0], codegen::ceil_div<std::int64_t>(entries, given_.block_rows), max_entries);
     args_.blocks = {.slots = indices("sorted_slots", given_.sorted_slots, entries),
@@ -328,7 +206,6 @@ class Binder {
   const Spec& spec_;
   const moejit_args& given_;
   const std::int64_t experts_ = codegen::local_experts(spec_);
-  const std::int64_t parts_ = codegen::is_gated(spec_) ? 2 : 1;
   const DType weight_dtype_ = weight_dtype(spec_);
   const bool routed_ = spec_.layout == Layout::tokens && !spec_.gemm_only;  // It may route, and it sums
   const std::string_view with_router_ = spec_.gemm_only ? whole_layer : "the tokens layout";
@@ -338,36 +215,6 @@ class Binder {
 };
 
 }  // namespace
-
-MatrixShapes matrix_shapes(const Spec& spec, const codegen::Matrix& matrix, bool shared) {
-  const std::int64_t experts = codegen::local_experts(spec);
-  const auto each = [&](auto... sizes) { return shared ? Shape{sizes...} : Shape{experts, sizes...}; };
-  const std::int64_t rows = std::int64_t{matrix.halves} * matrix.columns;
-  const std::int64_t depth = matrix.depth;
-  const std::int64_t scales = codegen::scale_count(spec, matrix);
-  MatrixShapes shapes{spec.transposed && !shared ? each(depth, rows) : each(rows, depth), each(scales)};
-  if (codegen::is_packed(spec)) {
-    const int bits = codegen::packing_of(spec).code_bits();
-    switch (spec.weight_layout) {
-      case WeightLayout::own: shapes.weights = each(codegen::weight_bytes(spec, matrix)); break;
-      case WeightLayout::marlin: shapes.weights = each(depth / 16, rows * bits / 2); break;
-      case WeightLayout::wna16: shapes.weights = each(rows, depth * bits / 8); break;
-    }
-  }
-  if (spec.weights == WeightFormat::fp8_block) {
-    shapes.scales = each(std::int64_t{matrix.halves} * codegen::ceil_div(matrix.columns, device::scale_block),
-                         codegen::ceil_div<std::int64_t>(depth, device::scale_block));
-  }
-  return shapes;
-}
-
-GroupShapes group_shapes(const Spec& spec, std::int64_t groups) {
-  const std::int64_t experts = codegen::local_experts(spec);
-  const std::int64_t columns = spec.intermediate;
-  const std::int64_t bits = columns * codegen::packing_of(spec).code_bits();
-  if (spec.weight_layout == WeightLayout::marlin) return {{experts, groups, columns}, {experts, groups, bits / 32}};
-  return {{experts, columns, groups}, {experts, bits / 8, groups}};
-}
 
 void check_token_count(std::int64_t tokens, int max_tokens) {
   if (tokens >= 0 && tokens <= max_tokens) return;

@@ -87,6 +87,11 @@ bool is_same_view(const moejit_tensor& a, const moejit_tensor& b) {
   return same;
 }
 
+int within(std::string_view what, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value >= least && value <= most) return static_cast<int>(value);
+  throw Failure(Fault::invalid_argument, "{} is {}; it must be from {} to {}", what, value, least, most);
+}
+
 void refuse_unused(std::string_view name, std::string_view only_with) {
   throw Failure(Fault::invalid_argument, "{} is given, but is used only with {}; leave it out", name, only_with);
 }

@@ -68,6 +68,9 @@ class TensorCheck {
 
 [[nodiscard]] inline bool is_given(const moejit_tensor& tensor) { return tensor.rank != 0 || tensor.data != nullptr; }
 
+/// Returns `value`, or throws a Failure that names it and both limits.
+int within(std::string_view what, std::int64_t value, std::int64_t least, std::int64_t most);
+
 [[noreturn]] void refuse_unused(std::string_view name, std::string_view only_with);
 
 /// Whether the tensor is needed. One that would be ignored is refused, since its caller expects other arithmetic.

@@ -78,9 +78,22 @@ class Problem {
   };
 
   template <class T>
-  T* allocate(std::size_t count);
+  T* allocate(std::size_t count) {
+    return buffers_.emplace_back(count * sizeof(T)).template data<T>();
+  }
+
   template <class T>
-  T* upload(const std::vector<T>& values);
+  T* upload(const std::vector<T>& values) {
+    T* data = allocate<T>(values.size());
+    probe_.stream().copy(data, values.data(), values.size() * sizeof(T));
+    return data;
+  }
+
+  template <class T>
+  static T* row_of(const device::Table& table, std::size_t row) {
+    return table.data == nullptr ? nullptr : static_cast<T*>(table.data) + row * table.stride;
+  }
+
   device::u16* random_tensor(std::size_t count, double deviation);
   float* random_scales(std::size_t count, double mean);
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "reference/foreign_layouts.hpp"
-#include "runtime/bind.hpp"
+#include "runtime/shapes.hpp"
 
 namespace moejit::tuning {
 namespace {

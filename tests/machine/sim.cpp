@@ -1,6 +1,7 @@
 #include <map>
 
 #include "codegen/choice.hpp"
+#include "codegen/spec.hpp"
 #include "importing/jobs.hpp"
 #include "ops/calls.hpp"
 #include "runtime/bind.hpp"
