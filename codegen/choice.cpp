@@ -96,9 +96,8 @@ class Chooser {
 
   /// Where there are too few blocks to fill the GPU twice over, each has more warps.
   void offer_few_alone(int tokens) {
-    const int rows = spec_.weight_layout == WeightLayout::marlin ? 64 : is_packed(spec_) || spec_.transposed ? 32 : 16;
-    const int depth =
-        is_bytewise(spec_) || (spec_.weight_layout == WeightLayout::wna16 && spec_.hidden >= 2048) ? 256 : 128;
+    const int rows = spec_.weight_layout != WeightLayout::own ? 64 : is_packed(spec_) || spec_.transposed ? 32 : 16;
+    const int depth = is_bytewise(spec_) || spec_.weight_layout == WeightLayout::wna16 ? 256 : 128;
     const auto offer_tile = [&](const Tile& tile) { offer({Family::few, tokens, tile, tile}); };
     if (used_experts() * spec_.intermediate <= usual_sms * rows && spec_.hidden >= 32 * depth)
       offer_tile({rows, depth, 2, 16});
@@ -129,8 +128,9 @@ class Chooser {
     }
     // A down block decodes too slowly to share its SM with a second one.
     if (spec_.weights != WeightFormat::native && tokens > 1 && spec_.hidden > 16 * usual_sms &&
-        spec_.hidden <= 20 * usual_sms) {
+        spec_.hidden <= 24 * usual_sms) {
       downs.insert(downs.begin(), is_packed(spec_) ? Tile{32, 128, 2, 16} : Tile{32, 128, 3, 8});
+      if (is_packed(spec_)) ups.insert(ups.begin(), {32, 128, 2, 4});
     }
     // Down blocks that cannot be resident from the start cannot fetch their weights early.
     if (spec_.hidden > 4608) {
@@ -174,6 +174,8 @@ class Chooser {
       offer_packed_wgmma_tile(tokens, 64);
     }
     if (copy_pays(96)) offer_packed_wgmma_tile(160, 64, true);
+    // wna16's zeros and small groups would spill beside the widest tile's sums.
+    if (rows_are_apart && (spec_.zero_points || spec_.group_size != 128)) offer_packed_wgmma_tile(128, 128);
     if (rows_are_apart || (!odd_slices && spec_.layout == Layout::tokens)) offer_packed_wgmma_tile(144, 128);
     if (spec_.layout != Layout::tokens) offer_packed_wgmma_tile(160, 64);
     offer_packed_wgmma_tile(144, 64);

@@ -58,7 +58,7 @@ Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& c
   const int experts = up ? 1 : slots;
   const int pieces = experts * ceil_div(up ? spec.hidden : spec.intermediate, tile.depth);
   tile.stages = std::min(tile.stages, ceil_div(pieces, tile.warps));
-  const int warp_bytes = std::max(tile.stages * stage_bytes(spec, tile, config.tokens, true), 8 * (tile.rows + 4) * 4);
+  const int warp_bytes = std::max(tile.stages * stage_bytes(spec, tile, config.tokens, !up), 8 * (tile.rows + 4) * 4);
   Shape shape = gemm_shape(tile, config.tokens, 32 * tile.warps,
                            tile.warps * warp_bytes + experts * (config.tokens * sorted_row_bytes + 4) + 8 * slots + 4);
   // A block of the other kernel has to fit beside these.

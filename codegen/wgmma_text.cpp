@@ -9,9 +9,9 @@ namespace moejit::codegen {
 namespace {
 
 /// Every width costs compile time. Narrow tiles wait for memory, so they lose little to coarser steps.
-bool has_own_instructions(int tokens, int most_tokens) {
+bool has_own_instructions(int tokens, int most_tokens, bool packed) {
   const int step = tokens > most_tokens - 48 || most_tokens <= 64 ? 16 : 32;
-  return tokens == most_tokens || (tokens % step == 0 && 3 * tokens >= most_tokens);
+  return tokens == most_tokens || (tokens % step == 0 && (packed && most_tokens > 144 ? 2 : 3) * tokens >= most_tokens);
 }
 
 std::string numbered(fmt::format_string<int&> pattern, int first, int count) {
@@ -44,7 +44,7 @@ class WgmmaWriter {
     std::vector<std::string> targets;
     std::vector<std::string> widths;
     for (int tokens = 16; tokens <= most_tokens_; tokens += 16) {
-      if (!has_own_instructions(tokens, most_tokens_)) continue;
+      if (!has_own_instructions(tokens, most_tokens_, packed_)) continue;
       targets.resize(tokens / 16, fmt::format("n{}", tokens));
       add_width(widths, tokens);
     }

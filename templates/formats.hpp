@@ -10,6 +10,7 @@ constexpr bool is_fp8(WeightFormat format) {
 }
 /// One byte a weight, read where the engine keeps it. The activations may then be 8-bit too.
 constexpr bool is_bytewise(WeightFormat format) { return is_fp8(format) || format == WeightFormat::int8_w8a8; }
+constexpr bool is_integer(WeightFormat format) { return format == WeightFormat::int4 || format == WeightFormat::int8; }
 constexpr bool is_packed(WeightFormat format) { return format != WeightFormat::native && !is_bytewise(format); }
 
 /// The elements of K that share an 8-bit activation scale, and the side of an fp8_block scale's square.
@@ -30,9 +31,7 @@ struct Packing {
   int group_size;  // int4 and int8; a scale that covers more than a unit is repeated in each
   bool zero_points;
 
-  [[nodiscard]] constexpr bool is_integer() const {
-    return format == WeightFormat::int4 || format == WeightFormat::int8;
-  }
+  [[nodiscard]] constexpr bool is_integer() const { return device::is_integer(format); }
   [[nodiscard]] constexpr int code_bits() const {
     return format == WeightFormat::int8 || format == WeightFormat::fp8_group ? 8 : 4;
   }

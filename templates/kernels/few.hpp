@@ -61,12 +61,17 @@ class FewGemm {
     }
     const Output mine = my_output();
     const SortedRow use = mine.exists ? use_of(expert_, mine.token) : SortedRow{-1, 0.0F};
-    // The bias is first touched at the end, so that nothing waits for it.
+    // The bias and the scales are first touched at the end, so that nothing waits for them.
     const bool has_bias = mine.exists && G::has_bias(expert_, mine.column);
     u16 bias[2][2] = {};
+    float scales[2][2] = {};
     MOEJIT_UNROLL
     for (int i = 0; i < 2 * G::halves; ++i) {
       if (has_bias) bias[i / 2][i % 2] = *G::bias_address(args_, expert_, i / 2, mine.column + i % 2);
+      if (G::row_scaled && mine.exists) {
+        if (const float* scale = G::scale_address(args_, expert_, i / 2, mine.column + i % 2, 0))
+          scales[i / 2][i % 2] = *scale;
+      }
     }
     const float smoothing[2] = {G::smoothing(args_, expert_, mine.column),
                                 G::smoothing(args_, expert_, mine.column + 1)};
@@ -79,7 +84,8 @@ class FewGemm {
       for (int i = 0; i < 2; ++i) {
         const auto half = [&](int which) {
           const u32 row = Weights::template row_of<decltype(storage)>(which, mine.column % tile_columns + i);
-          return total(mine.token, row) * G::factor(expert_, use.weight) +
+          const float scale = G::row_scaled ? G::scale_gain * scales[which][i] : 1.0F;
+          return total(mine.token, row) * scale * G::factor(expert_, use.weight) +
                  (G::biased ? ptx::widen<Layer::dtype>(bias[which][i]) : 0.0F);
         };
         results[i] = activate<Layer>(half(0), G::gated ? half(1) : 0.0F) * smoothing[i];
@@ -130,7 +136,7 @@ class FewGemm {
 
  private:
   using Layer = typename G::Layer;
-  using Weights = WeightTile<G, Shape::rows, Shape::depth, 8, G::block_scaled || G::row_scaled>;
+  using Weights = WeightTile<G, Shape::rows, Shape::depth, 8, G::block_scaled || (G::row_scaled && !G::up)>;
   static constexpr int warps = Shape::threads / 32;
   static constexpr int stages = Shape::stages;
   static constexpr int slots = Shape::tokens * Layer::slots_per_token;

@@ -17,21 +17,21 @@ MOEJIT_DEVICE void sum(const Params& params) {
   const i64 token = static_cast<i64>(index / chunks);
   const int column = 8 * static_cast<int>(index % chunks);
   ptx::let_next_kernel_start();
-  if (token >= args.tokens) return;
+  const bool exists = token < args.tokens;
 
   // The sort was over before the GEMMs began, so its results can be read ahead of the wait.
   int rows[slots];
   MOEJIT_UNROLL
-  for (int slot = 0; slot < slots; ++slot) rows[slot] = params.scratch.slot_places[token * slots + slot];
+  for (int slot = 0; slot < slots; ++slot) rows[slot] = exists ? params.scratch.slot_places[token * slots + slot] : -1;
   Part residual{};
-  if (args.residual.data != nullptr) {
+  if (exists && args.residual.data != nullptr) {
     residual = *reinterpret_cast<const Part*>(args.residual.data + token * args.residual.stride + column);
   }
   ptx::wait_for_previous_kernel();
 
   const SlotSum total(reinterpret_cast<const Part*>(params.scratch.slot_rows + column), chunks, rows,
                       [](int) { return 1.0F; });
-  *reinterpret_cast<Part*>(args.output.data + token * args.output.stride + column) = total.finish(residual);
+  if (exists) *reinterpret_cast<Part*>(args.output.data + token * args.output.stride + column) = total.finish(residual);
 
   if constexpr (keeps_slot_rows_in_l2<Layer>) {
     ptx::sync_warp();

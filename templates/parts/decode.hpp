@@ -22,7 +22,7 @@ struct Pairs {
   static MOEJIT_DEVICE u32 add(u32 a, u32 b) { return ptx::fma_pairs<T>(a, power_of_two(0), b); }
   /// Half `which` of a pair, twice.
   static MOEJIT_DEVICE u32 spread(u32 pair, int which) {
-    return ptx::permute_bytes(pair, 0, which == 0 ? 0x1010 : 0x3232);
+    return which == 0 ? ptx::both_halves<0>(pair) : ptx::both_halves<1>(pair);
   }
 
   /// From bytes 0 and `Second`, times 2^(7 - bias).
@@ -98,17 +98,19 @@ constexpr int terms_of = [] {
   return packing_of<Layer>.is_integer() && Layer::dtype == Type::bf16 && activates && columns < 512 ? 2 : 1;
 }();
 
-/// The pair of int4 weights under `Mask`, which covers the low or the high four bits of each half's first byte.
-/// `zeros` has a zero point in each half, and `scales` a scale.
+/// The pair of weights whose unsigned codes lie under `Mask`: each half's first byte, or its low or high four bits.
+/// `zeros` has an unsigned zero point in each half, and `scales` a scale.
 template <class Layer, u32 Mask>
-MOEJIT_DEVICE u32 int4_weights(u32 codes, u32 zeros, u32 scales, int term) {
+MOEJIT_DEVICE u32 integer_weights(u32 codes, u32 zeros, u32 scales, int term) {
   using P = Pairs<Layer::dtype>;
+  constexpr int bits = packing_of<Layer>.code_bits();
   // A high code counts sixteenfold.
   constexpr auto evened = [](int exponent) {
-    return P::power_of_two(exponent) - (Mask >> 7 & 0x10001) * (4 << P::mantissa_bits);
+    return P::power_of_two(exponent) - (~Mask & 0x10001) * (4 << P::mantissa_bits);
   };
   const GroupScale<Layer> scale = GroupScale<Layer>::of(scales);
-  const u32 negated_zeros = ((Layer::zero_points ? zeros : P::both(8)) * 0x11 & Mask) | P::signs;
+  const u32 negated_zeros =
+      ((Layer::zero_points ? zeros : P::both(1 << (bits - 1))) * (bits == 4 ? 0x11 : 1) & Mask) | P::signs;
   if constexpr (!P::bf16) {
     const u32 value = ptx::fma_pairs<Layer::dtype>(ptx::mask_or(codes, Mask, P::integer_base), evened(0),
                                                    negated_zeros | evened(P::mantissa_bits));
@@ -119,9 +121,10 @@ MOEJIT_DEVICE u32 int4_weights(u32 codes, u32 zeros, u32 scales, int term) {
     const GroupScale<Layer> lifted{P::multiply(scale.high, lift), P::multiply(scale.low, lift)};
     if (Layer::zero_points || GroupScale<Layer>::split || terms_of<Layer> != 1)
       return lifted.times(P::add(codes & Mask, negated_zeros), term);
-    // Eight times a scale is exact, so one FMA does it all.
-    return ptx::fma_pairs<Layer::dtype>(codes & Mask, lifted.high,
-                                        P::multiply(scale.high, P::power_of_two(3 - decoding_shift<Layer>) | P::signs));
+    // The middle code times a scale is exact, so one FMA does it all.
+    return ptx::fma_pairs<Layer::dtype>(
+        codes & Mask, lifted.high,
+        P::multiply(scale.high, P::power_of_two(bits - 1 - decoding_shift<Layer>) | P::signs));
   }
 }
 
@@ -178,13 +181,13 @@ class PackedUnit {
     const u32 word =
         format == WeightFormat::int8 ? codes[step / 2].pairs[step % 2 * 2 + fragment / 2] : codes[0].pairs[step];
     if constexpr (format == WeightFormat::int8) {
-      u32 value = P::from_int8(word >> 8 * row);
-      if constexpr (packing.zero_points) value = P::add(value, P::from_int8(zeros) ^ P::signs);
-      return GroupScale<Layer>::of(P::spread(scales, row)).times(value, term);
+      constexpr u32 unsigning = P::both(128);
+      return integer_weights<Layer, 0x00FF00FF>(word >> 8 * row ^ unsigning, zeros ^ unsigning, P::spread(scales, row),
+                                                term);
     } else if constexpr (format == WeightFormat::int4) {
       const u32 byte = word >> 8 * (fragment / 2);
-      return row == 0 ? int4_weights<Layer, 0x000F000F>(byte, zeros, P::spread(scales, 0), term)
-                      : int4_weights<Layer, 0x00F000F0>(byte, zeros, P::spread(scales, 1), term);
+      return row == 0 ? integer_weights<Layer, 0x000F000F>(byte, zeros, P::spread(scales, 0), term)
+                      : integer_weights<Layer, 0x00F000F0>(byte, zeros, P::spread(scales, 1), term);
     } else if constexpr (format == WeightFormat::mxfp4) {
       return mxfp4_weights<Layer>(P::from_e2m1(word, fragment), P::from_e8m0(scales, row));
     } else {

@@ -43,12 +43,9 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
   /// point at the bottom, and each half of `scales` is one scale.
   template <u32 Mask>
   static MOEJIT_DEVICE u32 dequantize(u32 codes, u32 zeros, u32 scales, int term) {
-    if constexpr (Layer::weights == WeightFormat::int4) {
-      return int4_weights<Layer, Mask>(codes, zeros & P::both(15), scales, term);
-    } else if constexpr (Layer::weights == WeightFormat::int8) {
-      u32 value = P::from_int8(codes ^ P::both(128));
-      if constexpr (Layer::zero_points) value = P::add(value, P::from_int8(zeros ^ P::both(128)) ^ P::signs);
-      return GroupScale<Layer>::of(scales).times(value, term);
+    if constexpr (packing.is_integer()) {
+      return integer_weights < Layer,
+             bits == 4 ? Mask : 0x00FF00FF > (codes, zeros & P::both((1 << bits) - 1), scales, term);
     } else if constexpr (Layer::weights == WeightFormat::fp8_group) {
       // Here and for nvfp4, vLLM has folded the exponent's correction into its scales.
       return P::multiply(P::template tiny_from_e4m3<2>(codes), scales);

@@ -16,8 +16,8 @@ constexpr Packing packing_of{Layer::weights, Layer::group_size, Layer::zero_poin
 
 /// In bf16 these formats decode fastest to weights that are 2^32 too small, which their sums make up in fp32.
 template <class Layer>
-constexpr int decoding_shift = Layer::dtype == Type::bf16 &&
-                                       (Layer::weights == WeightFormat::int4 || Layer::weights == WeightFormat::mxfp4)
+constexpr int decoding_shift = (Layer::dtype == Type::bf16) &&
+                                       (is_integer(Layer::weights) || Layer::weights == WeightFormat::mxfp4)
                                    ? 32
                                    : 0;
 

@@ -72,6 +72,15 @@ MOEJIT_DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) {
   return result;
 }
 
+/// One half of a pair, twice. In this form ptxas folds it into the instruction that uses it.
+template <int Half>
+MOEJIT_DEVICE u32 both_halves(u32 pair) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[Half]));
+  return pair;
+}
+
 /// Rounds two floats to nearest even, saturating, as e4m3 (sm_89) or int8. A NaN stays one in e4m3 and is 0 in int8.
 template <Type T>
 MOEJIT_DEVICE u32 pack_bytes(float low, float high) {

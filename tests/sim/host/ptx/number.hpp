@@ -35,6 +35,10 @@ u32 clamp_pairs(u32 a, u32 limit) {
 
 inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 MOEJIT_SIMULATED u32 permute_bytes(u32 a, u32 b, u32 selector);
+template <int Half>
+u32 both_halves(u32 pair) {
+  return permute_bytes(pair, 0, Half == 0 ? 0x1010 : 0x3232);
+}
 
 MOEJIT_SIMULATED u32 pack_bytes_as(Type type, float low, float high);
 template <Type T>
