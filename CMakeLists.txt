@@ -13,6 +13,7 @@ if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 option(MOEJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+set(MOEJIT_FMT fmt::fmt-header-only CACHE STRING "Or fmt::fmt, which compiles faster but needs libfmt at run time")
 set(MOEJIT_TORCH_DIR "" CACHE PATH "An installed PyTorch's folder, to build the Python package against")
 
 include(cmake/dependencies.cmake)

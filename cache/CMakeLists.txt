@@ -1,6 +1,6 @@
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
-moejit_module(cache SOURCES entry.cpp file.cpp key.cpp size.cpp store.cpp USES fmt::fmt-header-only Threads::Threads)
+moejit_module(cache SOURCES entry.cpp file.cpp key.cpp size.cpp store.cpp USES ${MOEJIT_FMT} Threads::Threads)
 target_include_directories(moejit_cache SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
 
 # Only the command reads and writes bundles.

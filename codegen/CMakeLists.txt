@@ -8,4 +8,4 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-moejit_module(codegen SOURCES ${sources} template_headers.cpp USES fmt::fmt-header-only)
+moejit_module(codegen SOURCES ${sources} template_headers.cpp USES ${MOEJIT_FMT})
