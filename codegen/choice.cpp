@@ -96,7 +96,10 @@ class Chooser {
 
   /// Where there are too few blocks to fill the GPU twice over, each has more warps.
   void offer_few_alone(int tokens) {
-    const int rows = spec_.weight_layout != WeightLayout::own ? 64 : is_packed(spec_) || spec_.transposed ? 32 : 16;
+    // Each block reads the list of slots, which a short K does not repay.
+    const bool wide = spec_.weight_layout == WeightLayout::marlin ||
+                      (spec_.weight_layout == WeightLayout::wna16 && spec_.hidden <= 2048);
+    const int rows = wide ? 64 : is_packed(spec_) || spec_.transposed ? 32 : 16;
     const int depth = is_bytewise(spec_) || spec_.weight_layout == WeightLayout::wna16 ? 256 : 128;
     const auto offer_tile = [&](const Tile& tile) { offer({Family::few, tokens, tile, tile}); };
     if (used_experts() * spec_.intermediate <= usual_sms * rows && spec_.hidden >= 32 * depth)

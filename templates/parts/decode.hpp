@@ -20,7 +20,7 @@ struct Pairs {
 
   static MOEJIT_DEVICE u32 multiply(u32 a, u32 b) { return ptx::fma_pairs<T>(a, b, signs); }
   static MOEJIT_DEVICE u32 add(u32 a, u32 b) { return ptx::fma_pairs<T>(a, power_of_two(0), b); }
-  /// Half `which` of a pair, twice.
+  /// Half `which` of a pair, twice. A `which` that is no constant becomes a branch, so shift the pair instead.
   static MOEJIT_DEVICE u32 spread(u32 pair, int which) {
     return which == 0 ? ptx::both_halves<0>(pair) : ptx::both_halves<1>(pair);
   }

@@ -145,7 +145,7 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
       return {byte_scale(static_cast<const u32*>(scales)[place / 4], place % 2 * 2 + place / 2 % 2), 0};
     }
     const u32 scale_place = only_group ? marlin_channel_place(column) : place;
-    Terms found{P::spread(static_cast<const u32*>(scales)[scale_place / 2], static_cast<int>(scale_place % 2)), 0};
+    Terms found{P::spread(static_cast<const u32*>(scales)[scale_place / 2] >> 16 * (scale_place % 2), 0), 0};
     if constexpr (Layer::zero_points) {
       constexpr u32 per_word = 32 / bits;
       const u32 field = place % per_word / 2 + per_word / 2 * (place % 2);
@@ -257,7 +257,7 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
         zeros = P::spread(zeros_[group][row * bits / 8] >> (8 * byte + row * bits % 8), 0);
       }
       a[i / 4][i % 4] = Base::template dequantize<0x00F0000F>(
-          pair, zeros, P::spread(scales_[group / per_word][row], static_cast<int>(half)), term);
+          pair, zeros, P::spread(scales_[group / per_word][row] >> 16 * half, 0), term);
     }
   }
 
