@@ -1,4 +1,5 @@
-add_test(NAME package COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/check_install" "${CMAKE_COMMAND}" "${PROJECT_BINARY_DIR}")
+add_test(NAME package COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/check_install" "${CMAKE_COMMAND}" "${PROJECT_BINARY_DIR}"
+                              "${MOEJIT_FMT}")
 set_tests_properties(package PROPERTIES LABELS unit TIMEOUT 600 SKIP_RETURN_CODE 77)
 
 foreach(example layer_in_c layer graph)
