@@ -41,6 +41,7 @@ class Reference:
 
 class Graph:
     def __init__(self, variant: Variant, copies: list[Any], calls: list[data.Call], pool: tuple[int, int]) -> None:
+        self.variant = variant  # It may own scratch memory, of which the graph holds only the address
         self.graph = torch.cuda.CUDAGraph()
         self.last_us = 0.0
         # torch.cuda.graph() would wait for the GPU and empty the allocator's cache for every variant.
