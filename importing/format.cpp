@@ -10,10 +10,11 @@ std::vector<WeightFormat> formats_in(Checkpoint checkpoint) {
     case Checkpoint::gptq:
     case Checkpoint::gptq_v2: return {WeightFormat::int4, WeightFormat::int8};
     case Checkpoint::awq: return {WeightFormat::int4};
-    case Checkpoint::compressed_tensors: return {WeightFormat::int4, WeightFormat::int8, WeightFormat::nvfp4};
+    case Checkpoint::compressed_tensors:
+      return {WeightFormat::int4, WeightFormat::int8, WeightFormat::mxfp4, WeightFormat::nvfp4};
     case Checkpoint::gpt_oss:
     case Checkpoint::deepseek_mxfp4: return {WeightFormat::mxfp4};
-    case Checkpoint::modelopt: return {WeightFormat::nvfp4};
+    case Checkpoint::modelopt: return {WeightFormat::mxfp4, WeightFormat::nvfp4};
     default: return {WeightFormat::fp8_block};
   }
 }
@@ -90,6 +91,8 @@ std::vector<Checkpoint> checkpoints_for(const Spec& spec) {
 }
 
 std::vector<codegen::KernelSource> kernel_sources(const Spec& spec, Checkpoint checkpoint) {
+  // These kinds store MXFP4 alike, so they share one kernel.
+  if (spec.weights == WeightFormat::mxfp4 && checkpoint != Checkpoint::gpt_oss) checkpoint = Checkpoint::deepseek_mxfp4;
   const device::Packing packing = codegen::packing_of(spec);
   const auto kernel = [&](std::string_view name, std::string_view call) {
     return codegen::KernelSource{

@@ -41,6 +41,8 @@ class Call {
             "gate_up is given, and so is gate or up; give them either fused or apart");
     require(gated || !is_converted(source_.gate), "gate is given, but activation {} has none; give only up",
             codegen::name_of(spec_.activation));
+    require(!spec_.gemm_only || !is_converted(source_.down),
+            "down is given, but a gemm_only spec has one matrix; give it as up, or as gate and up");
     if (gated && (fused || is_converted(source_.gate))) add(Role::gate, fused ? source_.gate_up : source_.gate);
     if (fused || is_converted(source_.up)) add(Role::up, fused ? source_.gate_up : source_.up);
     if (is_converted(source_.down)) add(Role::down, source_.down);
@@ -151,8 +153,9 @@ class Call {
                       spec_.zero_points || setup_.checkpoint != Checkpoint::compressed_tensors);
     job.group_index = group_index(given);
     job.global_scale = global_scale(given, job);
-    require(!job.is_down() || !exists(given.bias), "down.bias is given; it needs no import, so pass it to the layer");
-    const bool has_bias = spec_.gate_up_bias && !job.is_down() && !is_shared();
+    require(!exists(given.bias) || (packed && !job.is_down()),
+            "{}.bias is given; it needs no import, so pass this rank's part of it to the layer", name_of(given));
+    const bool has_bias = imports_bias(spec_) && !job.is_down() && !is_shared();
     job.bias = input(given, &moejit_projection::bias, "bias", has_bias ? Form{{rows}, {spec_.dtype}} : Form{});
   }
 

@@ -14,6 +14,8 @@ Forms forms_of(const Spec& spec, Checkpoint checkpoint, std::int64_t n, std::int
   const std::vector bytes{DType::uint8, DType::int8};
   const std::vector halves{spec.scale_dtype};
   if (spec.weights == WeightFormat::nvfp4) return {{{n, k / 2}, bytes}, {{n, groups}, {DType::e4m3, DType::uint8}}};
+  if (checkpoint == Checkpoint::gpt_oss) return {{{n, groups, group / 2}, bytes}, {{n, groups}, bytes}};
+  if (spec.weights == WeightFormat::mxfp4) return {{{n, k / 2}, bytes}, {{n, groups}, bytes}};
   switch (checkpoint) {
     case Checkpoint::gptq:
     case Checkpoint::gptq_v2:
@@ -21,13 +23,13 @@ Forms forms_of(const Spec& spec, Checkpoint checkpoint, std::int64_t n, std::int
     case Checkpoint::awq: return {{{k, n / per_word}, words}, {{groups, n}, halves}, {{groups, n / per_word}, words}};
     case Checkpoint::compressed_tensors:
       return {{{n, k / per_word}, words}, {{n, groups}, halves}, {{n / per_word, groups}, words}};
-    case Checkpoint::gpt_oss: return {{{n, groups, group / 2}, bytes}, {{n, groups}, bytes}};
-    case Checkpoint::deepseek_mxfp4: return {{{n, k / 2}, bytes}, {{n, groups}, bytes}};
     default:
       return {{{n, k}, {DType::e4m3}},
               {{codegen::ceil_div(n, group), groups}, {DType::fp32, DType::bf16, DType::uint8}}};
   }
 }
+
+bool imports_bias(const Spec& spec) { return spec.gate_up_bias && codegen::is_packed(spec); }
 
 GemmTensors gemm_tensors(bool shared, bool down) {
   if (shared && down) return {&moejit_args::shared_down, &moejit_args::shared_down_scales};
@@ -44,6 +46,7 @@ void describe_outputs(const Spec& spec, int device, moejit_args& layer) {
     const int width = shared ? spec.shared_intermediate : spec.intermediate;
     if (width == 0) continue;
     for (const bool down : {false, true}) {
+      if (down && spec.gemm_only) continue;
       const codegen::Matrix matrix = down ? codegen::down_matrix(spec, width) : codegen::gate_up_matrix(spec, width);
       const runtime::MatrixShapes shapes = runtime::matrix_shapes(spec, matrix, shared);
       const GemmTensors tensors = gemm_tensors(shared, down);
@@ -53,7 +56,7 @@ void describe_outputs(const Spec& spec, int device, moejit_args& layer) {
   }
   const int experts = codegen::local_experts(spec);
   const int gate_up_rows = (codegen::is_gated(spec) ? 2 : 1) * spec.intermediate;
-  if (spec.gate_up_bias) layer.gate_up_bias = described(spec.dtype, {experts, gate_up_rows});
+  if (imports_bias(spec)) layer.gate_up_bias = described(spec.dtype, {experts, gate_up_rows});
   if (spec.act_order) layer.input_order = described(DType::int32, {experts, spec.hidden});
 }
 

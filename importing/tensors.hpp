@@ -21,6 +21,9 @@ struct Forms {
 /// For a projection of `n` rows and `k` columns.
 [[nodiscard]] Forms forms_of(const Spec& spec, Checkpoint checkpoint, std::int64_t n, std::int64_t k);
 
+/// Only the packing kernel copies a bias: FP8 rows keep their order, so the engine's own slice serves.
+[[nodiscard]] bool imports_bias(const Spec& spec);
+
 struct GemmTensors {
   moejit_tensor moejit_args::*weights;
   moejit_tensor moejit_args::*scales;

@@ -13,10 +13,10 @@ typedef enum moejit_checkpoint {
   MOEJIT_CHECKPOINT_GPTQ,               /* int4, int8: checkpoint_format "gptq", whose zeros are stored less 1 */
   MOEJIT_CHECKPOINT_GPTQ_V2,            /* int4, int8 */
   MOEJIT_CHECKPOINT_AWQ,                /* int4 */
-  MOEJIT_CHECKPOINT_COMPRESSED_TENSORS, /* int4, int8, nvfp4 */
+  MOEJIT_CHECKPOINT_COMPRESSED_TENSORS, /* int4, int8, mxfp4, nvfp4 */
   MOEJIT_CHECKPOINT_GPT_OSS,            /* mxfp4 */
   MOEJIT_CHECKPOINT_DEEPSEEK_MXFP4,     /* mxfp4 */
-  MOEJIT_CHECKPOINT_MODELOPT,           /* nvfp4 */
+  MOEJIT_CHECKPOINT_MODELOPT,           /* mxfp4, nvfp4 */
   MOEJIT_CHECKPOINT_FP8_BLOCK           /* fp8_block */
 } moejit_checkpoint;
 
@@ -28,7 +28,7 @@ typedef struct moejit_projection {
   moejit_tensor zeros;
   moejit_tensor group_index;  /* g_idx */
   moejit_tensor global_scale; /* nvfp4 */
-  moejit_tensor bias;         /* Of gate and up, where the spec has gate_up_bias */
+  moejit_tensor bias;         /* Of gate and up, where the spec has gate_up_bias; not for fp8_block */
 } moejit_projection;
 
 /* Any of the projections of one expert, or of a run of experts. */

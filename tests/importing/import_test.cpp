@@ -112,6 +112,26 @@ TEST(Import, DeepSeekMxfp4AndItsPadding) {
   }
 }
 
+TEST(Import, Mxfp4OfCompressedTensorsAndModelOpt) {
+  const Spec spec = sized({.weights = mxfp4}, 96, 64, 64);
+  expect_exact({spec, MOEJIT_CHECKPOINT_COMPRESSED_TENSORS, 128}, one_projection_at_a_time, 32);
+  expect_exact({spec, MOEJIT_CHECKPOINT_MODELOPT, 128}, stacked_and_fused, 64);
+}
+
+TEST(Import, AGemmAloneHasOneMatrix) {
+  Spec spec = sized(gptq_symmetric, 136, 72);
+  spec.activation = Activation::none;
+  spec.gemm_only = true;
+  Model model(spec, MOEJIT_CHECKPOINT_GPTQ, 72);
+  std::vector<moejit_source> sources = model.sources(stacked);
+  const Args layer = model.empty_layer();
+  EXPECT_EQ(layer.down.rank, 0);
+  expect_refused([&] { import_all(spec, model.kind, sources, layer); }, "a gemm_only spec has one matrix");
+  sources[0].down = {};
+  import_all(spec, model.kind, sources, layer);
+  model.expect_imported(layer);
+}
+
 TEST(Import, Fp8Blocks) {
   expect_exact({sized(fp8, 1040, 144), MOEJIT_CHECKPOINT_FP8_BLOCK, 400}, stacked, 256);
   expect_exact({sized(fp8, 144, 64, 64), MOEJIT_CHECKPOINT_FP8_BLOCK, 256, DType::fp32}, stacked_and_fused, 192);
@@ -126,6 +146,14 @@ TEST(Import, Fp8ScalesAloneForWeightsThatStayInPlace) {
   layer.down = std::exchange(sources[0].down.weights, {});
   import_all(model.spec, model.kind, sources, layer);
   model.expect_imported(layer);
+}
+
+TEST(Import, AnFp8LayersBiasStaysTheCallers) {
+  Model model(sized({.weights = fp8_block, .gate_up_bias = true}, 16, 16), MOEJIT_CHECKPOINT_FP8_BLOCK, 16);
+  EXPECT_EQ(model.empty_layer().gate_up_bias.rank, 0);
+  expect_refused([&] { model.imported(stacked); }, "gate.bias is given; it needs no import");
+  for (Expert& expert : model.experts) expert.gate.bias = expert.up.bias = {};
+  model.expect_imported(model.imported(stacked));
 }
 
 TEST(Import, InexactSlicesAreRefusedWithTheSplitsThatWork) {
@@ -185,7 +213,7 @@ TEST(Import, WrongTensorsAreRefused) {
   model.kind = MOEJIT_CHECKPOINT_GPT_OSS;
   refuses("interleaved is not set");
   model.kind = MOEJIT_CHECKPOINT_MODELOPT;
-  refuses("weights is int4, but a checkpoint of kind modelopt holds nvfp4");
+  refuses("weights is int4, but a checkpoint of kind modelopt holds mxfp4 or nvfp4");
 }
 
 /// Spoils expert 1. Even a caller who ignores the error must not get plausible numbers.

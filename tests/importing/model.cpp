@@ -37,8 +37,10 @@ void expect_expert(const Spec& spec, const moejit_args& layer, bool shared, int 
   expect_matrix(spec, layer, shared, false, index, [&](int row, int k) {
     return (gated && row < width ? expert.gate : expert.up).value(inner[first + row % width], inputs[k]);
   });
-  expect_matrix(spec, layer, shared, true, index,
-                [&](int row, int k) { return expert.down.value(row, inner[first + k]); });
+  if (!spec.gemm_only) {
+    expect_matrix(spec, layer, shared, true, index,
+                  [&](int row, int k) { return expert.down.value(row, inner[first + k]); });
+  }
   if (spec.act_order) {
     EXPECT_EQ(download<int>(layer.input_order, index * inputs.size(), inputs.size()), inputs);
   }
