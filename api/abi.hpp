@@ -8,15 +8,16 @@
 #include "codegen/error.hpp"
 #include "codegen/spec.hpp"
 #include "moejit/moejit.hpp"
+#include "runtime/device.hpp"
 #include "runtime/settings.hpp"
 #include "tuning/choose.hpp"
 
 namespace moejit::api {
 
 // Where each struct ended in the first release. These stay as they are when fields are added.
-inline constexpr std::size_t oldest_spec = offsetof(moejit_spec, batch_invariant) + sizeof(std::int32_t);
+inline constexpr std::size_t oldest_spec = offsetof(moejit_spec, smoothing) + sizeof(std::int32_t);
 inline constexpr std::size_t oldest_options = offsetof(moejit_options, log_user) + sizeof(void*);
-inline constexpr std::size_t oldest_args = offsetof(moejit_args, chosen_weights) + sizeof(moejit_tensor);
+inline constexpr std::size_t oldest_args = offsetof(moejit_args, input_order) + sizeof(moejit_tensor);
 
 inline thread_local std::string last_error;
 
@@ -94,14 +95,16 @@ inline runtime::Settings settings_of(const moejit_options& options) {
   return settings;
 }
 
-/// Checked before the driver is opened, so that a bad spec gets the same error with and without a GPU.
+/// Check the spec before opening the device, so that a bad one gets the same error with and without a GPU.
 struct Request {
   Request(const moejit_spec* c_spec, const moejit_options* c_options)
       : spec(detail::convert_spec(Spec{}, read(c_spec, moejit_default_spec(), "spec", oldest_spec))),
         options(c_options == nullptr ? moejit_default_options()
                                      : read(c_options, moejit_default_options(), "options", oldest_options)),
-        settings(settings_of(options)) {
-    codegen::check_buildable(spec, options.max_tokens);
+        settings(settings_of(options)) {}
+
+  [[nodiscard]] runtime::Device open_device() const {
+    return runtime::open_device(options.device, options.portable != 0);
   }
 
   Spec spec;

@@ -1,4 +1,4 @@
-// The exported functions. Each copies the caller's structs, checks them, and turns any exception into a status.
+// The exported functions. Each checks the caller's structs, and turns any exception into a status.
 #include <cstddef>
 #include <cstring>
 
@@ -25,6 +25,7 @@ static_assert(codegen::names<WeightFormat>.size() == MOEJIT_WEIGHTS_FP8_GROUP + 
 static_assert(codegen::names<Router>.size() == MOEJIT_ROUTER_SPARSEMIXER + 1);
 static_assert(codegen::names<Activation>.size() == MOEJIT_ACTIVATION_NONE + 1);
 static_assert(codegen::names<Layout>.size() == MOEJIT_LAYOUT_BATCHED + 1);
+static_assert(codegen::names<WeightLayout>.size() == MOEJIT_WEIGHT_LAYOUT_WNA16 + 1);
 
 // Where it ended in the first release. This stays as it is when fields are added.
 constexpr std::size_t oldest_stats = offsetof(moejit_stats, seconds) + sizeof(double);
@@ -36,6 +37,10 @@ void write(const Stats& stats, moejit_stats* to) {
 }
 
 const runtime::Plan& plan_of(const moejit_plan* plan) { return not_null(plan, "plan")->prepared.plan; }
+
+void run_layer(const runtime::Plan& plan, const moejit_args& args, CUstream stream) {
+  plan.run(runtime::bind(plan.spec(), plan.max_tokens(), plan.device().ordinal, args), args.workspace, stream);
+}
 
 }  // namespace
 }  // namespace moejit::api
@@ -51,9 +56,9 @@ moejit_status moejit_plan_create(const moejit_spec* spec, const moejit_options* 
   return guarded([&] {
     *not_null(plan, "plan") = nullptr;
     const Request request(spec, options);
+    codegen::check_buildable(request.spec, request.options.max_tokens);
     const runtime::RelaxedCaptureScope relaxed;
-    const runtime::Device device = runtime::open_device(request.options.device, request.options.portable != 0);
-    Prepared prepared = prepare_plan(request.spec, request.options.max_tokens, device, request.settings);
+    Prepared prepared = prepare_plan(request.spec, request.options.max_tokens, request.open_device(), request.settings);
     std::vector<std::string> config_names;
     for (const runtime::LoadedProgram& loaded : prepared.plan.programs()) {
       config_names.push_back(codegen::to_string(loaded.program().config));
@@ -67,8 +72,9 @@ void moejit_plan_destroy(moejit_plan* plan) { delete plan; }
 moejit_status moejit_plan_run(const moejit_plan* plan, const moejit_args* args, CUstream_st* stream) {
   return guarded([&] {
     const runtime::Plan& layer = plan_of(plan);
-    const moejit_args given = read(args, moejit_default_args(), "args", oldest_args);
-    layer.run(runtime::bind(layer.spec(), layer.max_tokens(), layer.device().ordinal, given), given.workspace, stream);
+    // The struct is kilobytes, so only an older header's is copied.
+    if (size_of(args, "args", oldest_args) == sizeof *args) return run_layer(layer, *args, stream);
+    run_layer(layer, read(args, moejit_default_args(), "args", oldest_args), stream);
   });
 }
 

@@ -25,9 +25,10 @@ moejit_status moejit_importer_create(const moejit_spec* spec, int32_t checkpoint
     *not_null(importer, "importer") = nullptr;
     const Request request(spec, options);
     const auto kind = static_cast<device::Checkpoint>(checkpoint);
+    codegen::check_buildable(request.spec, 1);
     importing::check_importable(request.spec, kind);
     const runtime::RelaxedCaptureScope relaxed;
-    const runtime::Device device = runtime::open_device(request.options.device, request.options.portable != 0);
+    const runtime::Device device = request.open_device();
     runtime::Compiler compiler(request.settings, device.target, runtime::driver().version,
                                runtime::flags_of(request.spec) + " --max-tokens 1");
     *importer = new moejit_importer(device, compiler, request.spec, kind);

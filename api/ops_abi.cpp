@@ -27,15 +27,11 @@ using namespace moejit::api;
 moejit_status moejit_op_create(int32_t kind, const moejit_spec* spec, const moejit_options* options, moejit_op** op) {
   return guarded([&] {
     *not_null(op, "op") = nullptr;
-    const ops::Setup setup =
-        ops::setup_for(static_cast<ops::Kind>(kind),
-                       detail::convert_spec(Spec{}, read(spec, moejit_default_spec(), "spec", oldest_spec)));
-    moejit_options chosen = moejit_default_options();
-    if (options != nullptr) chosen = read(options, chosen, "options", oldest_options);
-    const runtime::Settings settings = settings_of(chosen);
+    const Request request(spec, options);
+    const ops::Setup setup = ops::setup_for(static_cast<ops::Kind>(kind), request.spec);
     const runtime::RelaxedCaptureScope relaxed;
-    const runtime::Device device = runtime::open_device(chosen.device, chosen.portable != 0);
-    runtime::Compiler compiler(settings, device.target, runtime::driver().version,
+    const runtime::Device device = request.open_device();
+    runtime::Compiler compiler(request.settings, device.target, runtime::driver().version,
                                fmt::format("--op {} {}", codegen::name_of(setup.kind), runtime::flags_of(setup.spec)));
     *op = new moejit_op(device, compiler, setup);
   });

@@ -3,17 +3,16 @@
 namespace moejit::importing {
 
 Importer::Importer(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec, Checkpoint checkpoint)
-    : device_(device), setup_{.spec = spec, .checkpoint = checkpoint, .device = device.ordinal} {
-  const codegen::Program program{spec, device.target, {}, kernel_sources(spec, checkpoint)};
-  const std::vector<runtime::SharedCubin> cubins = compiler.cubins(runtime::sources_of({&program, 1}));
+    : device_(device),
+      kernels_(runtime::load_kernels(device, {spec, device.target, {}, kernel_sources(spec, checkpoint)}, compiler)),
+      setup_{.spec = spec, .checkpoint = checkpoint, .device = device.ordinal} {
   const runtime::ContextScope scope(device);
-  for (const codegen::KernelSource& source : program.kernels) {
-    kernels_.emplace_back(device, *cubins[kernels_.size()], source.name, source.threads, source.shared_bytes);
+  for (const runtime::Kernel& kernel : kernels_) {
     // Readers load each word once for every weight in it, and count on L1.
-    runtime::check(runtime::driver().cuFuncSetAttribute(kernels_.back().function(),
-                                                        CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                                                        CU_SHAREDMEM_CARVEOUT_DEFAULT),
-                   "setting up an import kernel");
+    runtime::check(
+        runtime::driver().cuFuncSetAttribute(kernel.function(), CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                             CU_SHAREDMEM_CARVEOUT_DEFAULT),
+        "setting up an import kernel");
   }
   runtime::DeviceBuffer report(sizeof(device::DefectReport));
   const runtime::Stream stream;
@@ -40,6 +39,7 @@ void Importer::run(const moejit_source& source, const moejit_args& layer, CUstre
 }
 
 void Importer::finish(CUstream stream) const {
+  const runtime::RelaxedCaptureScope relaxed;
   const runtime::ContextScope scope(device_);
   device::DefectReport report{};
   constexpr std::string_view action = "waiting for the import";

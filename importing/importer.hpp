@@ -1,8 +1,7 @@
 #pragma once
 
 #include "importing/jobs.hpp"
-#include "runtime/compiler.hpp"
-#include "runtime/kernel.hpp"
+#include "runtime/program.hpp"
 #include "runtime/resources.hpp"
 
 namespace moejit::importing {

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "ops/calls.hpp"
-#include "runtime/compiler.hpp"
-#include "runtime/kernel.hpp"
+#include "runtime/program.hpp"
 
 namespace moejit::ops {
 
@@ -10,13 +9,10 @@ namespace moejit::ops {
 class Op {
  public:
   Op(const runtime::Device& device, runtime::Compiler& compiler, Setup setup)
-      : device_(device), setup_(std::move(setup)) {
+      : device_(device),
+        setup_(std::move(setup)),
+        kernels_(runtime::load_kernels(device, program_for(setup_, device.target), compiler)) {
     setup_.device = device.ordinal;
-    const codegen::Program program = program_for(setup_, device.target);
-    const std::vector<runtime::SharedCubin> cubins = compiler.cubins(runtime::sources_of({&program, 1}));
-    for (const codegen::KernelSource& source : program.kernels) {
-      kernels_.emplace_back(device, *cubins[kernels_.size()], source.name, source.threads, source.shared_bytes);
-    }
   }
 
   [[nodiscard]] const Setup& setup() const { return setup_; }

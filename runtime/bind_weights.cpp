@@ -39,16 +39,17 @@ class WeightBinder {
   template <class T>
   const T* dense(std::string_view name, const moejit_tensor& tensor, const Shape& shape, DType dtype,
                  bool vectorized = true) {
-    const moejit_tensor bare = squeezed(tensor);
-    const moejit_tensor wanted = squeezed(moejit_contiguous(nullptr, 0, 0, shape.rank, shape.axes.data()));
-    const bool fits = std::ranges::equal(shape_of(bare), shape_of(wanted));
-    return static_cast<const T*>(check_
-                                     .admit(fits ? bare : tensor, {.name = name,
-                                                                   .shape = fits ? shape_of(wanted) : shape.sizes(),
-                                                                   .dtypes = {&dtype, 1},
-                                                                   .contiguous = true,
-                                                                   .vectorized = vectorized})
-                                     .data);
+    const auto admit = [&](const moejit_tensor& view, std::span<const std::int64_t> sizes) {
+      const Wanted wanted{
+          .name = name, .shape = sizes, .dtypes = {&dtype, 1}, .contiguous = true, .vectorized = vectorized};
+      return static_cast<const T*>(check_.admit(view, wanted).data);
+    };
+    if (!std::ranges::equal(shape_of(tensor), shape.sizes())) {
+      const moejit_tensor bare = squeezed(tensor);
+      const moejit_tensor bare_shape = squeezed(moejit_contiguous(nullptr, 0, 0, shape.rank, shape.axes.data()));
+      if (std::ranges::equal(shape_of(bare), shape_of(bare_shape))) return admit(bare, shape_of(bare));
+    }
+    return admit(tensor, shape.sizes());
   }
 
   struct Named {

@@ -74,4 +74,13 @@ std::vector<LoadedProgram> load_programs(const Device& device, std::span<const c
   return load_programs(device, programs, compiler.cubins(sources_of(programs)));
 }
 
+std::vector<Kernel> load_kernels(const Device& device, const codegen::Program& program, Compiler& compiler) {
+  const std::vector<SharedCubin> cubins = compiler.cubins(sources_of({&program, 1}));
+  std::vector<Kernel> kernels;
+  for (const codegen::KernelSource& source : program.kernels) {
+    kernels.emplace_back(device, *cubins[kernels.size()], source.name, source.threads, source.shared_bytes);
+  }
+  return kernels;
+}
+
 }  // namespace moejit::runtime

@@ -51,4 +51,8 @@ class KernelCache {
 [[nodiscard]] std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
                                                        Compiler& compiler);
 
+/// For a program that is not a layer's: its kernels, in order.
+[[nodiscard]] std::vector<Kernel> load_kernels(const Device& device, const codegen::Program& program,
+                                               Compiler& compiler);
+
 }  // namespace moejit::runtime

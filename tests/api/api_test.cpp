@@ -4,6 +4,8 @@
 
 #include "codegen/choice.hpp"
 #include "codegen/names.hpp"
+#include "moejit/import.hpp"
+#include "moejit/ops.hpp"
 #include "tests/cache/disk.hpp"
 #include "tests/runtime/described.hpp"
 #include "tests/runtime/stand_in.hpp"
@@ -46,6 +48,7 @@ class ApiTest : public testing::Test {
   void TearDown() override {
     for (CUcontext popped = nullptr; current_context() != nullptr;) cuCtxPopCurrent(&popped);
     EXPECT_EQ(state().live_modules, 0);
+    EXPECT_EQ(state().live_allocations, 0);
     EXPECT_EQ(state().primary_references, 0);
   }
 
@@ -273,6 +276,72 @@ TEST_F(ApiTest, TheCAbiChecksPointersAndStructSizes) {
   }
   std::jthread([] { EXPECT_STREQ(moejit_last_error(), ""); }).join();
   EXPECT_EQ(plan, nullptr);
+}
+
+/// As the first release's header had it, with garbage where the later fields are now.
+template <class Struct>
+Struct cut_at(Struct whole, std::size_t size) {
+  std::memset(reinterpret_cast<char*>(&whole) + size, 0xFF, sizeof whole - size);
+  whole.struct_size = size;
+  return whole;
+}
+
+TEST_F(ApiTest, TheFirstReleasesStructsStillServe) {
+  const auto spec = cut_at(detail::convert_spec(moejit_default_spec(), small_spec), 144);
+  const auto c_options = cut_at(detail::c_options(options), 72);
+  auto args = cut_at<moejit_args>(plain_call(small_spec, 4), 2664);
+  moejit_plan* plan = nullptr;
+  ASSERT_EQ(moejit_plan_create(&spec, &c_options, &plan), MOEJIT_OK) << moejit_last_error();
+  EXPECT_EQ(moejit_plan_run(plan, &args, nullptr), MOEJIT_OK) << moejit_last_error();
+  EXPECT_GT(state().launches, 0);
+  args.struct_size -= 8;
+  EXPECT_EQ(moejit_plan_run(plan, &args, nullptr), MOEJIT_INVALID_ARGUMENT);
+  moejit_plan_destroy(plan);
+}
+
+TEST_F(ApiTest, AnOpOnlyLaunchesAndOnItsOwnGpu) {
+  options.device = 1;
+  const Op top_k(OpKind::top_k, {.experts = 8, .top_k = 2}, options);
+  TopKArgs args;
+  args.logits = tensor(far_address(1), DType::bf16, {4, 8}, 1);
+  args.ids = tensor(far_address(2), DType::int32, {4, 2}, 1);
+  args.weights = tensor(far_address(3), DType::fp32, {4, 2}, 1);
+  const std::size_t allocations_before = allocations;
+  top_k.run(args, nullptr);
+  EXPECT_EQ(allocations, allocations_before);
+  EXPECT_EQ(state().last_launch.context->gpu, 1);
+  EXPECT_EQ(current_context(), nullptr);
+  EXPECT_THAT([&] { top_k.run(SumArgs(), nullptr); }, fails_with("of kind top_k"));
+  EXPECT_EQ(state().launches, 1);
+}
+
+TEST_F(ApiTest, AnImportedGemmRunsAndLeavesACaptureValid) {
+  state().allocates = state().capturing = true;
+  options.max_tokens = 4096;
+  Spec spec = small_spec;
+  spec.weights = WeightFormat::mxfp4;
+  spec.activation = Activation::none;
+  spec.gemm_only = true;
+  const Importer importer(spec, MOEJIT_CHECKPOINT_COMPRESSED_TENSORS, options);
+  int place = 10;
+  Args args = importer.make_layer([&](std::size_t /*bytes*/) { return far_address(place++); });
+  Source source;
+  source.stacked_experts = 8;
+  source.up.weights = tensor(far_address(1), DType::uint8, {8, 96, 64});
+  source.up.scales = tensor(far_address(2), DType::uint8, {8, 96, 4});
+  importer.run(source, args, nullptr);
+  importer.finish(nullptr);
+  EXPECT_EQ(state().launches, 1);
+
+  const Plan plan(spec, options);
+  args.input = tensor(far_address(3), spec.dtype, {4096, 128});
+  args.ids = tensor(far_address(4), DType::int32, {4096, 2});
+  args.output = tensor(far_address(5), spec.dtype, {4096, 2, 96});
+  args.workspace = far_address(6);
+  args.workspace_bytes = plan.workspace_bytes();
+  plan.run(args, nullptr);
+  EXPECT_GT(state().launches, 1);
+  EXPECT_FALSE(state().capture_spoiled);
 }
 
 TEST_F(ApiTest, PrintsOnlyWhenAsked) {

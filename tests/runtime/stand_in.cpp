@@ -4,7 +4,9 @@
 #pragma GCC visibility pop
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 #include "runtime/symbols.hpp"
@@ -20,6 +22,7 @@ struct CUfunc_st {
   int carveout = CU_SHAREDMEM_CARVEOUT_DEFAULT;
 };
 struct CUmod_st : CUfunc_st {};
+struct CUstream_st {};
 struct _nvrtcProgram {
   std::string cubin;
 };
@@ -49,6 +52,14 @@ CUresult unsafe_call(Effect effect) {
   effect();
   return CUDA_SUCCESS;
 }
+
+template <class Effect>
+CUresult memory_call(Effect effect) {
+  if (!world.allocates) return CUDA_ERROR_NOT_SUPPORTED;
+  return current() == nullptr ? CUDA_ERROR_INVALID_CONTEXT : unsafe_call(effect);
+}
+
+void* host_address(CUdeviceptr address) { return std::bit_cast<void*>(address); }
 
 }  // namespace
 
@@ -106,6 +117,40 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  return memory_call([&] {
+    *address = std::bit_cast<CUdeviceptr>(std::malloc(bytes));
+    ++world.live_allocations;
+  });
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  return memory_call([&] {
+    std::free(host_address(address));
+    --world.live_allocations;
+  });
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream /*stream*/) {
+  return memory_call([&] { std::memcpy(host_address(to), host_address(from), bytes); });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream /*stream*/) {
+  return memory_call([&] { std::memset(host_address(to), byte, bytes); });
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
+  return memory_call([&] { *stream = new CUstream_st; });
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+  return memory_call([&] { delete stream; });
+}
+
+CUresult cuStreamSynchronize(CUstream /*stream*/) {
+  return memory_call([] {});
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (current() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
   *module = new CUmod_st{{current(), static_cast<const char*>(image)}};
@@ -133,16 +178,17 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return value > most ? CUDA_ERROR_INVALID_VALUE : answer(&function->shared_limit, value);
 }
 
-/// Stricter than the driver: the kernel must be loaded already, with the largest carveout.
+/// Stricter than the driver: the kernel must be loaded already, and a dependent one have the largest carveout.
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** /*parameters*/, void** /*extra*/) {
   if (current() != function->context) return CUDA_ERROR_INVALID_HANDLE;
-  if (!function->loaded || function->carveout != CU_SHAREDMEM_CARVEOUT_MAX_SHARED || config->gridDimX == 0 ||
-      config->blockDimX > 1024 || static_cast<int>(config->sharedMemBytes) > function->shared_limit) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
   const bool dependent = config->numAttrs == 1 &&
                          config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                          config->attrs->value.programmaticStreamSerializationAllowed == 1;
+  if (!function->loaded || (dependent && function->carveout != CU_SHAREDMEM_CARVEOUT_MAX_SHARED) ||
+      config->gridDimX == 0 || config->blockDimX > 1024 ||
+      static_cast<int>(config->sharedMemBytes) > function->shared_limit) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   const std::scoped_lock lock(mutex);
   ++world.launches;
   world.last_launch = {current(), config->hStream, dependent};
@@ -150,19 +196,20 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   return CUDA_SUCCESS;
 }
 
-/// Applies the limits that cuda.h documents, for 16-bit elements and the 128-byte swizzle.
-CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType /*type*/, cuuint32_t rank, void* base,
+/// Applies the limits that cuda.h documents, for elements of 2 or 8 bytes.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* base,
                                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                 const cuuint32_t* /*element_strides*/, CUtensorMapInterleave /*interleave*/,
-                                CUtensorMapSwizzle /*swizzle*/, CUtensorMapL2promotion /*promotion*/,
+                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
                                 CUtensorMapFloatOOBfill /*fill*/) {
+  const cuuint32_t inner_bytes = box[0] * (type == CU_TENSOR_MAP_DATA_TYPE_UINT64 ? 8 : 2);
   const bool legal = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 &&
                      reinterpret_cast<std::uintptr_t>(base) % 16 == 0 &&
                      std::all_of(sizes, sizes + rank, [](cuuint64_t size) { return size > 0 && size <= 1ULL << 32; }) &&
                      std::all_of(strides, strides + rank - 1,
                                  [](cuuint64_t bytes) { return bytes % 16 == 0 && bytes < 1ULL << 40; }) &&
                      std::all_of(box, box + rank, [](cuuint32_t size) { return size > 0 && size <= 256; }) &&
-                     box[0] % 8 == 0 && box[0] <= 64;
+                     inner_bytes % 16 == 0 && (swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || inner_bytes <= 16U << swizzle);
   const std::scoped_lock lock(mutex);
   return legal ? answer(&world.tensor_maps, world.tensor_maps + 1) : CUDA_ERROR_INVALID_VALUE;
 }
@@ -172,13 +219,6 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType /*type*/, 
   __attribute__((visibility("default"))) CUresult name() asm(symbol); \
   CUresult name() { return CUDA_ERROR_NOT_SUPPORTED; }
 #define MOEJIT_REFUSE(name) MOEJIT_REFUSE_AS(refuse_##name, MOEJIT_SYMBOL_NAME(name))
-MOEJIT_REFUSE(cuMemAlloc)
-MOEJIT_REFUSE(cuMemFree)
-MOEJIT_REFUSE(cuMemcpyAsync)
-MOEJIT_REFUSE(cuMemsetD8Async)
-MOEJIT_REFUSE(cuStreamCreate)
-MOEJIT_REFUSE(cuStreamDestroy)
-MOEJIT_REFUSE(cuStreamSynchronize)
 MOEJIT_REFUSE(cuStreamQuery)
 MOEJIT_REFUSE(cuStreamWaitEvent)
 MOEJIT_REFUSE(cuStreamIsCapturing)

@@ -33,6 +33,7 @@ struct State {
   std::vector<int> architectures = {80, 86, 89, 90, 120};
   std::function<void()> while_compiling = [] {};
   bool capturing = false;  ///< Some stream is being captured in the global mode
+  bool allocates = false;  ///< It has streams, and host memory serves as the GPU's
 
   // What happened.
   bool capture_spoiled = false;
@@ -40,6 +41,7 @@ struct State {
   std::vector<std::string> last_options;
   std::vector<std::string> loaded_images;
   int live_modules = 0;
+  int live_allocations = 0;
   int primary_references = 0;
   int tensor_maps = 0;
   int launches = 0;
