@@ -112,7 +112,8 @@ class Narrowing {
   std::optional<float> static_scale_;
 };
 
-Vector read_quantized_input(const Spec& spec, const device::Args& args, int row, const Fetch& fetch) {
+Vector read_quantized_input(const Spec& spec, const device::Args& args, int row, const Fetch& fetch,
+                            Activations activations) {
   const auto bytes =
       read(reinterpret_cast<const device::u8*>(args.input.data + row * args.input.stride), spec.hidden, fetch);
   const int span = spec.weights == WeightFormat::fp8_block && !spec.static_scales ? device::scale_block : spec.hidden;
@@ -123,6 +124,7 @@ Vector read_quantized_input(const Spec& spec, const device::Args& args, int row,
   for (int i = 0; i < spec.hidden; ++i) {
     const bool is_integer = spec.weights == WeightFormat::int8_w8a8;
     values[i] = (is_integer ? static_cast<std::int8_t>(bytes[i]) : from_e4m3(bytes[i])) * scales[i / span];
+    if (activations == Activations::exact) values[i] = to_double(to_bits(values[i], spec.dtype), spec.dtype);
   }
   return values;
 }
@@ -173,7 +175,8 @@ std::vector<Vector> output_rows(const Spec& spec, const device::Args& args, std:
   for (std::size_t i = 0; i < rows.size(); ++i) {
     const auto& [row, choices] = sources[i];
     if (row < 0) continue;
-    inputs[i] = spec.quantized_input ? read_quantized_input(spec, args, row, fetch) : read_row(args.input, row);
+    inputs[i] =
+        spec.quantized_input ? read_quantized_input(spec, args, row, fetch, activations) : read_row(args.input, row);
     outputs[i] = read_row(spec.layout == Layout::tokens ? args.residual : device::Rows{}, row);
     for (const auto [local, weight] : choices) {
       routed_uses[local].push_back(spec.router == Router::sigmoid_on_input ? Use{i, weight, 1} : Use{i, 1, weight});

@@ -39,7 +39,7 @@ struct RowSource {
 
 /// How the GEMMs' inputs are held. Either way a static scale clamps them.
 enum class Activations : int {
-  exact,
+  exact,      ///< The input has the layer's dtype, to which a quantised one is rounded. Nothing is rounded after that
   quantized,  ///< In 8 bits, as where codegen::quantizes_activations() is true. Only for FP8 and int8_w8a8
 };
 

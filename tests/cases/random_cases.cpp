@@ -85,11 +85,7 @@ Spec as_any_gemm(Dice& dice, Spec spec, codegen::Family family) {
   spec.groups = spec.top_groups = 1;
   spec.hash_routing = spec.down_bias = spec.shared_gate = false;
   spec.shared_intermediate = 0;
-  if (dice.one_in(3)) {
-    // The stream kernels round a quantised input to the dtype, and behind a gate a short row cannot average bf16's out.
-    if (spec.quantized_input && family == codegen::Family::stream) spec.dtype = DType::fp16;
-    return spec;
-  }
+  if (dice.one_in(3)) return spec;
   spec.activation = Activation::none;
   spec.activation_limit = layer.activation_limit;
   spec.interleaved = false;

@@ -129,6 +129,9 @@ TEST_F(Squaring, AQuantisedInputIsItsBytesTimesTheirScale) {
   float scale = 0.5F;
   args.input_scales = {&scale, 1, device::Type::fp32};
   EXPECT_THAT(first_and_last(), ElementsAre(1, 2.25, 2.25));
+
+  scale += 0x1p-10F;  // Too little for bf16 to show
+  EXPECT_THAT(first_and_last(), ElementsAre(1, 2.25, 2.25));
 }
 
 TEST_F(Squaring, ActOrderNamesTheInputColumnOfEachPackedOne) {
