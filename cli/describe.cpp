@@ -20,7 +20,8 @@ std::string as_ranges(const std::vector<int>& indices) {
   return fmt::to_string(fmt::join(ranges, ", "));
 }
 
-void note_if_refused(models::Layer& layer) {
+void complete_notes(models::Layer& layer) {
+  if (layer.left_out) layer.notes.push_back(layer.left_out->note);
   if (const auto reason = models::why_refused(layer.spec)) {
     layer.notes.push_back(fmt::format("A plan for this layer is refused: {}.", *reason));
   }
@@ -47,7 +48,7 @@ void print_layer(const models::Layer& layer) {
 
 int describe(const DescribeOptions& options) {
   models::Model model = resolve(options.model).front();
-  std::ranges::for_each(model.layers, note_if_refused);
+  std::ranges::for_each(model.layers, complete_notes);
   if (!options.json) {
     fmt::print("{}{}\n", model.name, model.model_type.empty() ? "" : fmt::format(" ({})", model.model_type));
     std::ranges::for_each(model.layers, print_layer);

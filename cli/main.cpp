@@ -67,7 +67,8 @@ void add_models(CLI::App& command, ModelOptions& model, int most_models, Ranks& 
       ->group(sharding);
   const Spec spec;
   codegen::for_each_field(spec, [&]<class T>(std::string_view field, const T&) {
-    add_field<T>(command, std::string(field), model.fields)->group("The layer (each replaces MODEL's value)");
+    add_field<T>(command, std::string(field), model.fields)
+        ->group("The layer (each replaces MODEL's value; see docs/spec.md)");
   });
   command.footer(fmt::format("Presets: {}", fmt::join(models::preset_names(), ", ")));
 }
@@ -213,6 +214,7 @@ void add_bench(CLI::App& app) {
       ->needs(suite);
   command.add_option("--tokens", options.tokens, "Token counts, such as 1,16,256; with a suite, only those rows")
       ->delimiter(',')
+      ->check(CLI::Range(1, codegen::max_plan_tokens))
       ->allow_extra_args(false);
   command.add_option("--config", options.configs, "Time this config, 'default' or each line of @FILE; repeatable")
       ->allow_extra_args(false);

@@ -75,14 +75,20 @@ void drop_leftovers(const Fields& fields, models::Layer& layer) {
 void apply(const Fields& given, models::Layer& layer) {
   const Fields fields = with_native_weights_spelled_out(given);
   // What the model says of its own format does not hold for another.
-  const WeightFormat weights =
-      fields.contains("weights") ? parse<WeightFormat>("--weights", fields.at("weights")) : layer.spec.weights;
+  const WeightFormat weights = fields.contains("weights")
+                                   ? parse<WeightFormat>("--weights, when not bf16 or fp16,", fields.at("weights"))
+                                   : layer.spec.weights;
   if (weights != layer.spec.weights) {
     models::set_format(layer, {weights, "--weights"});
     if (layer.spec.interleaved && weights == WeightFormat::fp8_block) {
       layer.spec.interleaved = false;
       layer.sources["interleaved"] = "--weights";
     }
+  }
+  if (layer.left_out && fields.contains("shared_intermediate")) {
+    layer.spec.shared_gate = layer.left_out->gated;
+    if (layer.spec.shared_gate) layer.sources["shared_gate"] = "--shared-intermediate";
+    layer.left_out.reset();
   }
   codegen::for_each_field(layer.spec, [&]<class T>(std::string_view name, T& value) {
     const std::string field(name);
@@ -106,10 +112,22 @@ models::Model blank_model(const Fields& fields) {
   return {.name = "custom", .model_type = {}, .layers = {models::Layer{}}};
 }
 
+/// With `--weights`, a checkpoint's own format need not be one that moejit has.
+models::Model named_model(const std::string& name, const Fields& fields) {
+  try {
+    return models::find_model(name);
+  } catch (const Failure&) {
+    std::error_code ignored;
+    if (!fields.contains("weights") || !std::filesystem::exists(name, ignored)) throw;
+    return models::read_model(name, models::Quantization::ignored);
+  }
+}
+
 /// The layers of so many ranks, counted from the options' own.
 std::vector<models::Model> resolve_ranks(const ModelOptions& options, int tp_ranks, int ep_ranks) {
   std::vector<models::Model> found;
-  std::ranges::transform(options.names, std::back_inserter(found), models::find_model);
+  found.reserve(options.names.size());
+  for (const std::string& name : options.names) found.push_back(named_model(name, options.fields));
   if (found.empty()) found.push_back(blank_model(options.fields));
   for (models::Model& model : found) {
     std::vector<models::Layer> layers;
@@ -120,7 +138,14 @@ std::vector<models::Model> resolve_ranks(const ModelOptions& options, int tp_ran
         rank.tp_rank += static_cast<int>(i % tp_ranks);
         rank.ep_rank += static_cast<int>(i / tp_ranks);
         models::Layer& layer = layers.emplace_back(models::shard(whole, rank));
-        if (!options.fields.contains("shared_intermediate")) models::leave_out_refused_shared_expert(layer);
+        if (!options.fields.contains("shared_intermediate")) {
+          models::leave_out_refused_shared_expert(layer);
+        } else if (layer.left_out) {
+          throw Failure(Fault::invalid_argument,
+                        "--shared-intermediate is {}, and {} equal parts of it would cut a scale block; give 0, or use "
+                        "fewer ranks",
+                        whole.spec.shared_intermediate, std::int64_t{rank.tp} * rank.ep);
+        }
         codegen::check_spec(layer.spec);
       }
     }

@@ -166,8 +166,8 @@ class CommonReader {
     using enum Activation;
     using Choices = std::map<std::string, Activation>;
     Activation& activation = layer_.spec.activation;
-    const Node name =
-        config_.first_of({"mlp_hidden_act", "hidden_activation", "hidden_act", "ffn_config.ffn_act_fn.name"});
+    Node name = config_.first_of({"mlp_hidden_act", "hidden_activation", "hidden_act", "ffn_config.ffn_act_fn"});
+    if (name.key().ends_with("ffn_act_fn") && !name.is_text()) name = name["name"];
     if (!name || activation == swiglu_oai) return;  // Those configs say "silu", and do not mean it
 
     Choices choices{{"silu", swiglu},
@@ -237,9 +237,17 @@ void read_layer_limit(const Node& config, int index, Layer& layer) {
     leave_out_shared_expert(layer, shared_limits.key() + " gives it another limit");
 }
 
+/// ModelOpt may put its settings one level down, in either file.
+Node find_settings(const std::vector<Node>& scopes, const Node& side_file) {
+  const auto unwrapped = [](const Node& node) { return node["quantization"] ? node["quantization"] : node; };
+  if (unwrapped(side_file)["quant_algo"]) return unwrapped(side_file);
+  const Node settings = outermost(scopes, {"quantization_config", "compression_config"});
+  return settings.members().empty() ? Node() : unwrapped(settings);
+}
+
 }  // namespace
 
-Model read_config(const Node& top, const Node& side_file) {
+Model read_config(const Node& top, const Node& side_file, Quantization quantization) {
   const std::vector<Node> scopes = scopes_of(top);
   const Node& config = scopes.back();
   const Node type = find_model_type(scopes);
@@ -252,9 +260,7 @@ Model read_config(const Node& top, const Node& side_file) {
   for (int index = 0; index < std::ssize(kinds.kinds); ++index) {
     if (kinds.kinds[index] != LayerKind::dense) indices.push_back(index);
   }
-  const Node side_settings = side_file["quantization"] ? side_file["quantization"] : side_file;
-  const Node settings =
-      side_settings["quant_algo"] ? side_settings : outermost(scopes, {"quantization_config", "compression_config"});
+  const Node settings = quantization == Quantization::read ? find_settings(scopes, side_file) : Node();
   const std::vector<LayerFormat> formats = read_formats(settings, outermost(scopes, {"expert_dtype"}), family, indices);
 
   std::vector<Layer> layers;

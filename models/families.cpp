@@ -6,6 +6,8 @@
 namespace moejit::models {
 namespace {
 
+constexpr std::string_view plain_width = "intermediate_size";
+
 SharedExpert counted(int fallback) {
   return {{"n_shared_experts", "num_shared_experts", "moe_num_shared_experts"}, true, fallback};
 }
@@ -25,11 +27,18 @@ Family like_deepseek_v3(Names model_types, Spec maths, int dense_layers, SharedE
           .modules = {"mlp.experts", "block_sparse_moe.experts"}};
 }
 
+Family like_granite(Names model_types, SharedExpert shared) {
+  return {.model_types = std::move(model_types),
+          .maths = {.router = Router::topk_then_softmax},
+          .width_key = plain_width,
+          .shared = std::move(shared),
+          .modules = {"block_sparse_moe", "block_sparse_moe.experts"},
+          .up_names = {"input_linear", "0.up_proj", "gate_up_proj"},
+          .down_names = {"output_linear", "0.down_proj", "down_proj"}};
+}
+
 std::vector<Family> make_families() {
-  constexpr std::string_view plain_width = "intermediate_size";
   const Names mixtral_modules{"block_sparse_moe.experts", "mlp.experts"};
-  const Names granite_modules{"block_sparse_moe.experts", "block_sparse_moe.output_linear",
-                              "block_sparse_moe.input_linear"};
   const Names qwen_shared{"shared_expert_intermediate_size"};
   return {
       {.model_types = {"mixtral", "minimax"}, .maths = {}, .width_key = plain_width, .modules = mixtral_modules},
@@ -116,20 +125,9 @@ std::vector<Family> make_families() {
                  .down_bias = true},
        .configurable = {"activation_limit"},
        .width_key = plain_width},
-      {.model_types = {"granitemoe"},
-       .maths = {.router = Router::topk_then_softmax},
-       .width_key = plain_width,
-       .modules = granite_modules},
-      {.model_types = {"granitemoeshared", "granitemoe_swa"},
-       .maths = {.router = Router::topk_then_softmax},
-       .width_key = plain_width,
-       .shared = sized({"shared_intermediate_size"}, 0),
-       .modules = granite_modules},
-      {.model_types = {"granitemoehybrid"},
-       .maths = {.router = Router::topk_then_softmax},
-       .width_key = plain_width,
-       .shared = sized({"shared_intermediate_size"}, 1024),
-       .modules = granite_modules},
+      like_granite({"granitemoe"}, {}),
+      like_granite({"granitemoeshared", "granitemoe_swa"}, sized({"shared_intermediate_size"}, 0)),
+      like_granite({"granitemoehybrid"}, sized({"shared_intermediate_size"}, 1024)),
 
       {.model_types = {"llama4"},
        .maths = {.router = Router::sigmoid_on_input, .renormalize = false, .transposed = true},

@@ -28,6 +28,8 @@ struct Family {
   bool mixer_layers = false;     ///< Each layer is one of attention, Mamba, MLP or MoE
   bool image_experts = false;    ///< Sizes may be lists of two: for text tokens, and for image tokens
   Names modules{"mlp.experts"};  ///< Where checkpoints keep a layer's routed experts
+  Names up_names{"0.up_proj", "0.w3", "up_proj", "gate_up_proj"};  ///< In those: the first expert's, or all stacked
+  Names down_names{"0.down_proj", "0.w2", "down_proj"};
 };
 
 [[nodiscard]] const std::vector<Family>& families();

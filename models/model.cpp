@@ -9,14 +9,14 @@
 
 namespace moejit::models {
 
-Model read_model(const std::filesystem::path& path) {
+Model read_model(const std::filesystem::path& path, Quantization quantization) {
   std::error_code ignored;  // Opening the file gives the better message
   const std::filesystem::path file = is_directory(path, ignored) ? path / "config.json" : path;
   const std::filesystem::path side_file = file.parent_path() / "hf_quant_config.json";
   try {
     const Node top = Node::read(file);
-    Model model =
-        read_config(top, exists(side_file, ignored) ? Node::read(side_file, "hf_quant_config.json: ") : Node());
+    const Node side = exists(side_file, ignored) ? Node::read(side_file, "hf_quant_config.json: ") : Node();
+    Model model = read_config(top, side, quantization);
     model.name = path.string();
     return model;
   } catch (const Failure& failure) {
@@ -31,8 +31,10 @@ std::string lower_case(std::string text) {
 
 void leave_out_shared_expert(Layer& layer, std::string_view reason) {
   if (layer.spec.shared_intermediate == 0) return;
-  layer.notes.push_back(
-      fmt::format("The shared expert, {} wide, is left to the caller: {}.", layer.spec.shared_intermediate, reason));
+  layer.left_out = {
+      .gated = layer.spec.shared_gate,
+      .note = fmt::format("The {}shared expert, {} wide, is left to the caller: {}.",
+                          layer.spec.shared_gate ? "gated " : "", layer.spec.shared_intermediate, reason)};
   layer.spec.shared_intermediate = 0;
   layer.spec.shared_gate = false;
   layer.sources.erase("shared_intermediate");

@@ -15,12 +15,19 @@ namespace moejit::models {
 inline constexpr int max_config_bytes = 64 << 20;
 inline constexpr int max_layers = 1024;
 
+/// A shared expert that the model has and the Spec does not.
+struct LeftOut {
+  bool gated = false;
+  std::string note;
+};
+
 /// All of a model's layers that have one Spec.
 struct Layer {
   Spec spec;
   std::vector<int> indices;                    ///< Empty when the model does not say how many layers it has
   std::map<std::string, std::string> sources;  ///< For a Spec field, the key or flag that its value came from
-  std::vector<std::string> notes;              ///< What the Spec leaves out
+  std::vector<std::string> notes;              ///< What else the reader should know
+  std::optional<LeftOut> left_out{};
 };
 
 struct Model {
@@ -29,8 +36,11 @@ struct Model {
   std::vector<Layer> layers;  ///< Distinct, and never empty
 };
 
+/// Where it is ignored, the model is read as if it had been dequantised.
+enum class Quantization { read, ignored };
+
 /// `path` is a config.json or its folder. The Specs are as the file has them: see codegen::check_spec.
-[[nodiscard]] Model read_model(const std::filesystem::path& path);
+[[nodiscard]] Model read_model(const std::filesystem::path& path, Quantization quantization = Quantization::read);
 /// A preset's name, in any letter case, or else a path.
 [[nodiscard]] Model find_model(const std::string& preset_or_path);
 [[nodiscard]] std::vector<std::string> preset_names();

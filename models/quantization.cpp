@@ -1,133 +1,72 @@
 #include "models/quantization.hpp"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
-
-#include <functional>
-#include <map>
-#include <regex>
-#include <unordered_map>
 
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
+#include "models/module_rules.hpp"
 #include "models/schemes.hpp"
 
 namespace moejit::models {
 namespace {
 
-/// Module names and patterns, each with a format. The first that was added wins.
-class Rules {
- public:
-  /// `format` is called only if the rule decides for some experts: other modules may have formats that we lack.
-  void add(std::string pattern, const Node& source, std::function<Format()> format) {
-    const std::size_t rule = formats_.size();
-    formats_.push_back(std::move(format));
-    const bool is_regex = pattern.starts_with("re:");
-    if (!is_regex && pattern.find('*') == std::string::npos) {
-      if (pattern.ends_with('.')) pattern.pop_back();
-      names_.emplace(std::move(pattern), rule);
-      return;
-    }
-    if (std::ssize(patterns_) == max_patterns || std::ssize(pattern) > max_pattern_length) {
-      source.reject(fmt::format("a config may have {} patterns of up to {} characters; list plain module names instead",
-                                max_patterns, max_pattern_length));
-    }
-    patterns_.emplace_back(rule, is_regex ? regex_matcher(pattern.substr(3), source) : wildcard_matcher(pattern));
-  }
+using Anchor = ModuleRules::Anchor;
+using Reach = ModuleRules::Reach;
 
-  /// `names` are the spellings of one module.
-  [[nodiscard]] Format format_of(const std::vector<std::string>& names, const std::function<Format()>& fallback) const {
-    std::size_t best = formats_.size();
-    for (const std::string& name : names) {
-      best = std::min(best, first_named(name));
-      for (const auto& [rule, matches] : patterns_) {
-        if (rule < best && matches(name)) best = rule;
-      }
-    }
-    return best < formats_.size() ? formats_[best]() : fallback();
-  }
+ModuleRules::LazyFormat left_alone(const Node& list) {
+  return [key = list.key()] { return Format{WeightFormat::native, key}; };
+}
 
- private:
-  using Matcher = std::function<bool(const std::string&)>;
+ModuleRules::LazyFormat changed(const Node& settings, const Node& changes) {
+  return [=] { return gptq_format(settings, changes); };
+}
 
-  /// Anchored at the start, like Python's re.match.
-  static Matcher regex_matcher(const std::string& pattern, const Node& source) {
-    auto syntax = std::regex::ECMAScript | std::regex::nosubs;
-#ifdef __GLIBCXX__
-    syntax |= std::regex_constants::__polynomial;  // No pattern can take exponential time
-#endif
-    try {
-      return [regex = std::regex(pattern, syntax)](const std::string& name) {
-        return std::regex_search(name, regex, std::regex_constants::match_continuous);
-      };
-    } catch (const std::regex_error& error) {
-      source.reject(fmt::format("the regular expression cannot be used: {}", error.what()));
-    }
-  }
-
-  /// A pattern that matches a module also covers those inside it.
-  static Matcher wildcard_matcher(const std::string& pattern) {
-    return [pattern, inside = pattern + ".*"](const std::string& name) {
-      return fnmatch(pattern.c_str(), name.c_str(), 0) == 0 || fnmatch(inside.c_str(), name.c_str(), 0) == 0;
-    };
-  }
-
-  /// A plain name matches any run of whole parts, so "mlp.gate" does not match "mlp.gate_proj".
-  [[nodiscard]] std::size_t first_named(const std::string& name) const {
-    std::vector<std::size_t> starts{0};
-    std::size_t best = formats_.size();
-    for (std::size_t end = 0; end <= name.size(); ++end) {
-      if (end < name.size() && name[end] != '.') continue;
-      for (const std::size_t start : starts) {
-        const auto found = names_.find(name.substr(start, end - start));
-        if (found != names_.end()) best = std::min(best, found->second);
-      }
-      starts.push_back(end + 1);
-    }
-    return best;
-  }
-
-  std::vector<std::function<Format()>> formats_;
-  std::unordered_map<std::string, std::size_t> names_;
-  std::vector<std::pair<std::size_t, Matcher>> patterns_;
-};
-
-/// AutoRound's keys are module names, which come first, or regular expressions that may match anywhere.
-void add_extra_config(Rules& rules, const Node& settings) {
-  const auto entries = settings["extra_config"].members();
-  for (const bool regexes : {false, true}) {
-    for (const auto& [name, changes] : entries) {
-      if (regexes != (name.find_first_of("*+?^$()[]{}|\\") != std::string::npos)) continue;
-      rules.add(regexes ? fmt::format("re:.*(?:{})", name) : name, changes,
-                [settings, node = changes] { return gptq_format(settings, node); });
-    }
+void add_exclusions(ModuleRules& rules, const Node& settings) {
+  // compressed-tensors reads whole names, and some of its versions list an expert whose projections are quantised.
+  const bool whole_names = settings["config_groups"] && !settings["quant_algo"];
+  for (const std::string_view key : {"ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers"}) {
+    const Node list = settings[key];
+    const Reach reach = whole_names && key == "ignore" ? Reach::itself : Reach::inner_modules;
+    for (const Node& entry : list.items()) rules.add(entry.text(), entry, left_alone(list), reach);
   }
 }
 
-Rules read_rules(const Node& settings) {
+/// In GPTQModel "-:regex" leaves modules alone, and wins over "+:regex" or "regex", which change their settings.
+void add_dynamic(ModuleRules& rules, const Node& settings) {
+  const Node dynamic = settings["dynamic"];
+  for (const auto& [pattern, entry] : dynamic.members()) {
+    if (pattern.starts_with("-:")) rules.add_regex(pattern.substr(2), Anchor::start, entry, left_alone(dynamic));
+  }
+  for (const auto& [pattern, changes] : dynamic.members()) {
+    if (pattern.starts_with("-:") || !changes.first_of({"bits", "group_size", "sym", "desc_act"})) continue;
+    rules.add_regex(pattern.substr(pattern.starts_with("+:") ? 2 : 0), Anchor::start, changes,
+                    changed(settings, changes));
+  }
+}
+
+/// AutoRound's keys are module names, which come first, or regular expressions that may match anywhere.
+void add_extra_config(ModuleRules& rules, const Node& settings) {
+  const auto is_regex = [](const std::string& key) { return key.find_first_of("*+?^$()[]{}|\\") != std::string::npos; };
+  const auto entries = settings["extra_config"].members();
+  for (const auto& [key, changes] : entries) {
+    if (!is_regex(key)) rules.add(key, changes, changed(settings, changes));
+  }
+  for (const auto& [key, changes] : entries) {
+    if (is_regex(key)) rules.add_regex(key, Anchor::none, changes, changed(settings, changes));
+  }
+}
+
+ModuleRules read_rules(const Node& settings) {
   if (const Node transforms = settings["transform_config"]; !transforms.members().empty()) {
     transforms.reject("moejit does not rotate activations; use a checkpoint without transforms");
   }
-  Rules rules;
-  const auto leave_alone = [&](std::string pattern, const Node& source, const Node& list) {
-    rules.add(std::move(pattern), source, [key = list.key()] { return Format{WeightFormat::native, key}; });
-  };
-  for (const std::string_view list : {"ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers"}) {
-    for (const Node& entry : settings[list].items()) leave_alone(entry.text(), entry, settings[list]);
-  }
-  // GPTQModel: "-:regex" leaves modules alone, and "+:regex" or "regex" changes their settings.
-  for (const auto& [pattern, changes] : settings["dynamic"].members()) {
-    const std::string regex = "re:" + pattern.substr(pattern.starts_with("-:") || pattern.starts_with("+:") ? 2 : 0);
-    if (pattern.starts_with("-:")) {
-      leave_alone(regex, changes, settings["dynamic"]);
-    } else if (changes.first_of({"bits", "group_size", "sym", "desc_act"})) {
-      rules.add(regex, changes, [settings, node = changes] { return gptq_format(settings, node); });
-    }
-  }
+  ModuleRules rules;
+  add_exclusions(rules, settings);
+  add_dynamic(rules, settings);
   add_extra_config(rules, settings);
   for (const Node& step : settings["modules_in_block_to_quantize"].items()) {
-    for (const Node& name : step.items()) {
-      rules.add(name.text(), name, [settings] { return gptq_format(settings, Node()); });
+    for (const Node& name : step.is_list() ? step.items() : std::vector{step}) {
+      rules.add(name.text(), name, changed(settings, Node()));
     }
   }
   for (const auto& [name, entry] : settings["quantized_layers"].members()) {
@@ -149,8 +88,8 @@ Rules read_rules(const Node& settings) {
 /// The names that checkpoints give to one projection of a layer's modules.
 std::vector<std::string> spellings(const std::vector<std::string>& modules, int layer, const Names& projections) {
   std::vector<std::string> names;
-  for (const std::string_view root :
-       {"model.", "model.language_model.", "language_model.model.", "thinker.model.", "backbone.", ""}) {
+  for (const std::string_view root : {"model.", "model.language_model.", "language_model.model.", "language_model.",
+                                      "language_model.backbone.", "thinker.model.", "backbone.", ""}) {
     for (const std::string& module : modules) {
       for (const std::string_view projection : projections) {
         names.push_back(fmt::format("{}layers.{}.{}.{}", root, layer, module, projection));
@@ -182,16 +121,16 @@ std::string description(const Format& format) {
                      format.weight_only ? " for 16-bit activations" : "");
 }
 
-std::string shared_difference(const Rules& rules, const Node& settings, const Family& family, int layer,
+std::string shared_difference(const ModuleRules& rules, const Node& settings, const Family& family, int layer,
                               const Format& routed) {
   if (family.shared.keys.empty()) return "";
   for (const Names& projections : {Names{"up_proj", "w3", "input_linear"}, Names{"down_proj", "w2", "output_linear"}}) {
     try {
-      // expert_dtype speaks only of the routed experts.
       const Format shared = rules.format_of(spellings(shared_modules(family), layer, projections),
-                                            [&] { return default_format(settings, Node()); });
+                                            [&] { return default_format(settings); });
       if (description(shared) == description(routed)) continue;
-      return fmt::format("it is {}, and the routed experts are {}", description(shared), description(routed));
+      return fmt::format("in the checkpoint it is {}, and the routed experts are {}", description(shared),
+                         description(routed));
     } catch (const Failure& failure) {
       return fmt::format("its format is not known ({})", failure.what());
     }
@@ -226,14 +165,13 @@ void set_format(Layer& layer, const Format& format) {
 
 std::vector<LayerFormat> read_formats(const Node& settings, const Node& expert_dtype, const Family& family,
                                       const std::vector<int>& layers) {
-  const Rules rules = read_rules(settings);
-  const std::function fallback = [&] { return default_format(settings, expert_dtype); };
+  const ModuleRules rules = read_rules(settings);
+  const std::function fallback = [&] { return default_routed_format(settings, expert_dtype); };
   const std::vector<std::string> modules(family.modules.begin(), family.modules.end());
   std::vector<LayerFormat> formats;
   for (const int layer : layers) {
-    const Format up =
-        rules.format_of(spellings(modules, layer, {"0.up_proj", "0.w3", "up_proj", "gate_up_proj"}), fallback);
-    const Format down = rules.format_of(spellings(modules, layer, {"0.down_proj", "0.w2", "down_proj"}), fallback);
+    const Format up = rules.format_of(spellings(modules, layer, family.up_names), fallback);
+    const Format down = rules.format_of(spellings(modules, layer, family.down_names), fallback);
     if (description(up) != description(down)) {
       throw Failure(Fault::unsupported,
                     "{} makes layer {}'s up weights {} and {} its down weights {}; a layer has one format", up.source,

@@ -11,10 +11,6 @@
 
 namespace moejit::models {
 
-/// Of the names with wildcards or regular expressions, in one config. Plain names have no limit.
-inline constexpr int max_patterns = 4096;
-inline constexpr int max_pattern_length = 2048;
-
 /// The fields of a Spec that say how weights are stored.
 struct Format {
   WeightFormat weights = WeightFormat::native;

@@ -1,5 +1,7 @@
 #include "models/schemes.hpp"
 
+#include <optional>
+
 #include "codegen/spec.hpp"
 
 namespace moejit::models {
@@ -8,7 +10,7 @@ namespace {
 using enum WeightFormat;
 
 constexpr std::string_view no_such_format =
-    "moejit has no such weight format. To describe the dequantised model, remove the quantisation settings";
+    "moejit has no such weight format. For the dequantised model, give --weights bf16";
 
 bool is_on(const Node& flag, bool fallback) { return flag ? flag.boolean() : fallback; }
 
@@ -97,6 +99,20 @@ Format float_group_format(const Node& weights) {
   return {fp8_block, weights.key()};
 }
 
+/// The format that ModelOpt or compressed-tensors gives to every linear layer, if there is one.
+std::optional<Format> blanket_format(const Node& settings) {
+  if (settings["quant_algo"]) {
+    return settings["quantized_layers"] ? std::nullopt : std::optional(modelopt_format(settings));
+  }
+  for (const auto& [name, group] : settings["config_groups"].members()) {
+    if (!group["targets"]) return group_format(group);
+    for (const Node& target : group["targets"].items()) {
+      if (target.text() == "Linear") return group_format(group);
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Format gptq_format(const Node& settings, const Node& changes) {
@@ -115,11 +131,14 @@ Format gptq_format(const Node& settings, const Node& changes) {
   set_group_size(format, setting({"group_size", "q_group_size"}), 128);
   set_detail(format, &Format::fp16_scales, "scale_dtype", true, method);
   if (method && method.word() == "awq") {
-    if (const Node version = settings["version"]; version && version.word() != "gemm") {
-      version.reject("only AWQ's gemm packing can be imported");
-    }
+    const Node packing = settings.first_of({"version", "checkpoint_format", "format"});
+    if (packing && packing.word() != "gemm") packing.reject("only AWQ's gemm packing can be imported");
     set_zero_points(format, is_on(setting({"zero_point"}), true), setting({"zero_point"}));
   } else {
+    const Node packing = settings["checkpoint_format"];
+    if (packing && packing.word() != "gptq" && packing.word() != "gptq_v2") {
+      packing.reject("only the gptq and gptq_v2 packings can be imported");
+    }
     set_zero_points(format, !is_on(setting({"sym"}), true), setting({"sym"}));
     set_act_order(format, is_on(setting({"desc_act"}), false), setting({"desc_act"}));
   }
@@ -130,23 +149,22 @@ Format modelopt_format(const Node& settings) {
   static const std::map<std::string, WeightFormat> formats{
       {"fp8", fp8_tensor},       {"fp8_per_channel_per_token", fp8_channel},
       {"fp8_pb_wo", fp8_block},  {"fp8_block_scales", fp8_block},
-      {"w8a16", int8},           {"w8a8_sq_per_channel", int8_w8a8},
-      {"w4a16_awq", int4},       {"w4a8_awq", int4},
+      {"w8a16", int8_w8a8},      {"w8a8_sq_per_channel", int8_w8a8},
       {"mxfp4", mxfp4},          {"w4a16_mxfp4", mxfp4},
       {"w4a8_mxfp4_fp8", mxfp4}, {"nvfp4", nvfp4},
-      {"nvfp4_awq", nvfp4},      {"w4a16_nvfp4", nvfp4},
-      {"w4a8_nvfp4_fp8", nvfp4}};
+      {"nvfp4_awq", nvfp4},      {"w4a16_nvfp4", nvfp4}};
   const Node algorithm = settings["quant_algo"];
   if (!formats.contains(algorithm.word())) algorithm.reject(no_such_format);
   if (const Node scale = settings["pre_quant_scale"]; is_on(scale, false)) {
     scale.reject("moejit does not scale the experts' input columns; use a checkpoint that was made without AWQ");
   }
   Format format{formats.at(algorithm.word()), algorithm.key()};
-  if (algorithm.word() == "fp8_pb_wo") set_weight_only(format, algorithm);
-  if (format.weights == fp8_tensor || format.weights == int8_w8a8) set_static_scales(format, true, algorithm);
-  if (format.weights == int4 || format.weights == int8) {
-    set_group_size(format, settings["group_size"], format.weights == int4 ? 128 : -1);
-    set_zero_points(format, is_on(settings["has_zero_point"], false), settings["has_zero_point"]);
+  if (algorithm.word() == "fp8_pb_wo" || algorithm.word() == "w8a16") {
+    set_weight_only(format, algorithm);
+  } else if (format.weights == fp8_tensor || format.weights == int8_w8a8) {
+    set_static_scales(format, true, algorithm);
+  } else if (const Node size = settings["group_size"]; size && (format.weights == nvfp4 || format.weights == mxfp4)) {
+    if (size.integer() != (format.weights == nvfp4 ? 16 : 32)) size.reject(no_such_format);
   }
   return format;
 }
@@ -169,28 +187,28 @@ Format group_format(const Node& group) {
   return format;
 }
 
-Format default_format(const Node& settings, const Node& expert_dtype) {
-  const Node algorithm = settings["quant_algo"];
-  if (algorithm && !settings["quantized_layers"]) return modelopt_format(settings);
-  for (const auto& [name, group] : algorithm ? Node().members() : settings["config_groups"].members()) {
-    if (!group["targets"]) return group_format(group);
-    for (const Node& target : group["targets"].items()) {
-      if (target.text() == "Linear") return group_format(group);
-    }
-  }
-  if (expert_dtype && expert_dtype.word() == "fp4") return {mxfp4, expert_dtype.key()};
-  if (expert_dtype && expert_dtype.word() != "fp8") expert_dtype.reject(no_such_format);
+Format default_format(const Node& settings) {
   if (!settings) return {};
-
+  if (const std::optional<Format> format = blanket_format(settings)) return *format;
   const Node method = settings["quant_method"];
   const std::string name = method ? method.word() : "";
   if (name == "fp8") return fp8_format(settings);
-  if (algorithm || settings["config_groups"]) return {native, settings.key()};
+  if (settings["quant_algo"] || settings["config_groups"]) return {native, settings.key()};
   if (name == "fbgemm_fp8") return {fp8_channel, method.key()};
   if (name == "mxfp4") return {mxfp4, method.key()};
   if (const Node only = settings["modules_in_block_to_quantize"]; !only.items().empty()) return {native, only.key()};
-  if (name == "gptq" || name == "awq" || name == "auto-round") return gptq_format(settings, Node());
+  if (name == "gptq" || name == "awq" || name.ends_with("auto-round")) return gptq_format(settings, Node());
   method.reject(no_such_format);
+}
+
+Format default_routed_format(const Node& settings, const Node& expert_dtype) {
+  Node type = settings.first_of({"moe_quant_algo", "store_dtype", "expert_dtype"});
+  // The config keeps its expert_dtype when the model is dequantised, or quantised again.
+  if (!type && settings && !blanket_format(settings)) type = expert_dtype;
+  if (!type || type.word() == "fp8") return default_format(settings);
+  if (type.word() == "nvfp4") return {nvfp4, type.key()};
+  if (type.word() != "fp4" && type.word() != "mxfp4") type.reject(no_such_format);
+  return {mxfp4, type.key()};
 }
 
 }  // namespace moejit::models

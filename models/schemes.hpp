@@ -11,7 +11,9 @@ namespace moejit::models {
 [[nodiscard]] Format modelopt_format(const Node& settings);
 /// One of compressed-tensors' config_groups.
 [[nodiscard]] Format group_format(const Node& group);
-/// The format of experts that no list names.
-[[nodiscard]] Format default_format(const Node& settings, const Node& expert_dtype);
+/// The format of a module that no list names.
+[[nodiscard]] Format default_format(const Node& settings);
+/// The same for routed experts, which may have a key of their own.
+[[nodiscard]] Format default_routed_format(const Node& settings, const Node& expert_dtype);
 
 }  // namespace moejit::models

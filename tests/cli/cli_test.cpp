@@ -39,6 +39,24 @@ TEST_F(Cli, AnotherFormatDropsWhatBelongedToTheModelsOwn) {
   EXPECT_EQ(report("describe kimi-k2.5 --weights bf16")["layers"][0]["group_size"], 128);
 }
 
+TEST_F(Cli, ASharedExpertIsPutBackWithItsGate) {
+  std::ofstream(folder.path() / "config.json") << R"({"model_type": "qwen3_next", "num_experts": 8,
+      "num_experts_per_tok": 2, "hidden_size": 128, "moe_intermediate_size": 128,
+      "quantization_config": {"quant_method": "awq", "bits": 4, "modules_to_not_convert": ["shared_expert"]}})";
+  EXPECT_THAT(run("describe .").out, HasSubstr("The gated shared expert, 512 wide, is left to the caller"));
+  const json layer = report("describe . --weights bf16 --shared-intermediate 512")["layers"][0];
+  EXPECT_EQ(layer["shared_gate"], true);
+  EXPECT_EQ(layer["notes"], json::array());
+}
+
+TEST_F(Cli, WeightsReplaceAFormatThatIsNotKnown) {
+  std::ofstream(folder.path() / "config.json") << R"({"model_type": "mixtral", "num_experts": 8,
+      "num_experts_per_tok": 2, "hidden_size": 64, "intermediate_size": 32,
+      "quantization_config": {"quant_method": "bitsandbytes"}})";
+  EXPECT_THAT(run("describe .").err, HasSubstr("give --weights bf16"));
+  EXPECT_EQ(report("describe . --weights bf16")["layers"][0]["weights"], "bf16");
+}
+
 TEST_F(Cli, AnotherActivationDropsWhatItDoesNotUse) {
   EXPECT_EQ(report("describe deepseek-v4-flash --activation swiglu")["layers"][0]["activation_limit"], 7);
   EXPECT_EQ(report("describe deepseek-v4-flash --activation swiglu_oai")["layers"][0]["activation_limit"], 10);
@@ -58,6 +76,9 @@ TEST_F(Cli, ErrorsGoToStandardErrorWithAStatus) {
       {"describe qwen3-30b --router best", 1, "--router is 'best'; use one of softmax"},
       {"describe qwen3-30b --weights bf16 --dtype fp16", 1, "--weights is bf16 but --dtype is fp16"},
       {"describe qwen3-30b --tp 5", 1, "--tp is 5"},
+      {"describe deepseek-v3 --ep 32 --shared-intermediate 2048", 1, "32 equal parts of it would cut"},
+      {"describe qwen3-30b --weights fp8", 1, "when not bf16 or fp16"},
+      {"bench qwen3-30b --tokens 1,0", 2, "--tokens"},
       {"describe qwen3-30b >/dev/full", 1, "cannot write"},
       {"source qwen3-30b --arch sm_75 --tokens 1", 1, "sm_80 or newer"},
       {"source qwen3-30b --arch sm_90a --tokens 0", 1, "--tokens is 0"},

@@ -1,12 +1,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <ctime>
 #include <fstream>
 
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
 #include "models/config.hpp"
-#include "models/quantization.hpp"
+#include "models/module_rules.hpp"
 #include "tests/scratch_folder.hpp"
 
 namespace moejit::models {
@@ -34,6 +35,8 @@ std::string error_of(Function function) {
   }
   return "no error";
 }
+
+std::string note_of(const Layer& layer) { return layer.left_out.value_or(LeftOut{}).note; }
 
 /// "bf16 0,1; int4 2".
 std::string formats_of(const Model& model) {
@@ -64,7 +67,7 @@ TEST(Config, TakesTheLanguageModelsExpertValuesAndShowsTheirKeys) {
 
 TEST(Config, ReadsSizesUnderFfnConfig) {
   const Layer layer = read_text(R"({"model_type": "dbrx", "d_model": 64, "n_layers": 2,
-      "ffn_config": {"ffn_hidden_size": 96, "moe_num_experts": 16, "moe_top_k": 4}})")
+      "ffn_config": {"ffn_hidden_size": 96, "moe_num_experts": 16, "moe_top_k": 4, "ffn_act_fn": "silu"}})")
                           .layers.at(0);
   EXPECT_EQ(layer.spec, (Spec{.experts = 16, .top_k = 4, .hidden = 64, .intermediate = 96}));
   EXPECT_EQ(layer.sources.at("top_k"), "ffn_config.moe_top_k");
@@ -116,7 +119,7 @@ TEST(Config, SaysWhenASharedExpertCannotBeFused) {
   for (const Layer& layer : {latent, read_text(config_text("gemma4")).layers.at(0),
                              read_keys("deepseek_v2", R"("mlp_bias": true)").layers.at(0)}) {
     EXPECT_EQ(layer.spec.shared_intermediate, 0);
-    EXPECT_THAT(layer.notes, testing::Contains(HasSubstr("is left to the caller")));
+    EXPECT_THAT(note_of(layer), HasSubstr("is left to the caller"));
   }
 }
 
@@ -187,6 +190,22 @@ TEST(Quantization, GivesEachLayerItsRealFormat) {
        "mxfp4 0,1,2,3"},
       {group(R"("type": "float", "num_bits": 4, "group_size": 16)", R"("targets": ["re:.*attn.*"])"), "bf16 0,1,2,3"},
       {R"("quant_method": "fp8", "ignore": ["re:(.*)*(.*)*!"])", "fp8_tensor 0,1,2,3"},
+      {group(R"("type": "int", "num_bits": 4)") + R"(, "ignore": ["model.layers.0.mlp.experts.0",
+          "model.layers.1.mlp.experts.0.up_proj", "model.layers.1.mlp.experts.0.down_proj"])",
+       "int4 0,2,3; bf16 1"},
+      {R"("quant_method": "gptq", "bits": 4, "dynamic": {"-:.*\\.0\\.mlp.*": {}, "+:.*experts.*": {"bits": 8}})",
+       "bf16 0; int8 1,2,3"},
+      {R"("quant_method": "gptq", "bits": 4, "modules_in_block_to_quantize": ["layers.2.mlp.experts"])",
+       "bf16 0,1,3; int4 2"},
+      {R"("quant_method": "awq", "bits": 4, "modules_to_not_convert": [".layers.1.", ".*layers.2.*", "model\\.layers\\.3"])",
+       "int4 0; bf16 1,2,3"},
+      {R"("quant_method": "intel/auto-round", "bits": 4)", "int4 0,1,2,3"},
+      {R"("quant_algo": "NVFP4", "ignore": ["language_model.layers.0.mlp*", "language_model.backbone.layers.1*"])",
+       "bf16 0,1; nvfp4 2,3"},
+      {R"("quant_method": "modelopt", "quantization": {"quant_algo": "NVFP4"})", "nvfp4 0,1,2,3"},
+      {R"("quant_method": "fp8", "weight_block_size": [128, 128], "store_dtype": "mxfp4")", "mxfp4 0,1,2,3"},
+      {R"("quant_method": "mxfp8", "moe_quant_algo": "NVFP4")", "nvfp4 0,1,2,3"},
+      {"", "bf16 0,1,2,3"},
   };
   for (const auto& [settings, expected] : cases) {
     EXPECT_EQ(formats_of(read_keys("qwen3_moe", fmt::format(R"("quantization_config": {{{}}})", settings))), expected)
@@ -243,6 +262,7 @@ TEST(Quantization, ReadsEachToolsDetailsAndShowsTheirKeys) {
        "activation_scheme"},
       {group(e4m3), {.weights = fp8_tensor, .weight_only = true}, "weight_only", "config_groups.g.input_activations"},
       {R"("quant_algo": "FP8_PB_WO")", {.weights = fp8_block, .weight_only = true}, "weight_only", "quant_algo"},
+      {R"("quant_algo": "W8A16")", {.weights = int8_w8a8, .weight_only = true}, "weight_only", "quant_algo"},
       {R"("quant_algo": "FP8")", {.weights = fp8_tensor, .static_scales = true}, "static_scales", "quant_algo"},
   };
   for (auto [settings, expected, field, key] : cases) {
@@ -259,7 +279,10 @@ TEST(Quantization, ReadsEachToolsDetailsAndShowsTheirKeys) {
 
 TEST(Quantization, RefusesByItsKeyWhatWouldChangeTheResult) {
   const std::vector<std::array<std::string_view, 2>> cases{
-      {R"("quant_algo": "W4A16_AWQ", "pre_quant_scale": true)", "pre_quant_scale is true"},
+      {R"("quant_algo": "NVFP4_AWQ", "pre_quant_scale": true)", "pre_quant_scale is true"},
+      {R"("quant_algo": "W4A16_AWQ")", R"(quant_algo is "W4A16_AWQ")"},
+      {R"("quant_algo": "NVFP4", "group_size": 32)", "group_size is 32"},
+      {R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin")", R"(checkpoint_format is "marlin")"},
       {R"("config_groups": {}, "transform_config": {"config_groups": {"r": {}}})", "transform_config is an object"},
       {R"("quant_method": "awq", "bits": 4, "version": "gemv")", R"(version is "gemv")"},
       {R"("quant_method": "auto-round", "bits": 8, "data_type": "mx_fp")", R"(data_type is "mx_fp")"},
@@ -284,7 +307,7 @@ TEST(Quantization, LeavesOutASharedExpertThatThePlanCannotHold) {
   };
   for (const auto& [layer, reason] : cases) {
     EXPECT_EQ(layer.spec.shared_intermediate, 0);
-    EXPECT_THAT(layer.notes, testing::Contains(HasSubstr(reason)));
+    EXPECT_THAT(note_of(layer), HasSubstr(reason));
   }
 }
 
@@ -293,6 +316,32 @@ TEST(Quantization, ExpertDtypeOverridesTheMethod) {
       read_keys("deepseek_v4", R"("expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"})").layers.at(0);
   EXPECT_EQ(layer.spec.weights, WeightFormat::mxfp4);
   EXPECT_EQ(layer.sources.at("weights"), "expert_dtype");
+  EXPECT_EQ(read_keys("deepseek_v4", R"("expert_dtype": "fp4")").layers.at(0).spec.weights, WeightFormat::native);
+}
+
+TEST(Quantization, FindsGranitesStackedProjections) {
+  const Model model = read_keys("granitemoe", R"("quantization_config": {"quant_method": "fp8",
+      "ignore": ["re:.*1.block_sparse_moe.(in|out)put_linear$"]})");
+  EXPECT_EQ(formats_of(model), "fp8_tensor 0,2,3; bf16 1");
+}
+
+TEST(ModuleRules, ARegularExpressionNeedsNoneOfItsOptionalText) {
+  for (const char* pattern : {"attn|model", "models?", "modelx*", "modelx{0,2}", "(attn|mod)el", "[lm]odel",
+                              "(attn)?model", "x[(]|model", R"(x\(|model)", R"(\x6dodel\.\w+\.\d)", "(?!attn)model"}) {
+    ModuleRules rules;
+    rules.add_regex(pattern, ModuleRules::Anchor::start, Node(), [] { return Format{WeightFormat::int4}; });
+    EXPECT_EQ(rules.format_of({"model.layers.1"}, [] { return Format{}; }).weights, WeightFormat::int4) << pattern;
+  }
+}
+
+TEST(Quantization, ReadsAPatternForEachModuleQuickly) {
+  std::string patterns = R"("lm_head": {})";
+  for (int i = 0; i < 500; ++i) patterns += fmt::format(R"(, ".*layers\\.{}\\.mlp\\.gate.*": {{"bits": 16}})", i);
+  const std::clock_t start = std::clock();
+  quantised_layer("glm4_moe",
+                  fmt::format(R"("quant_method": "auto-round", "bits": 4, "extra_config": {{{}}})", patterns),
+                  R"("num_hidden_layers": 16)");
+  EXPECT_LT(std::clock() - start, 3 * CLOCKS_PER_SEC);
 }
 
 TEST(Quantization, OnlySixteenBitWeightsAreTransposed) {
