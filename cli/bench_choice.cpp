@@ -103,9 +103,14 @@ std::vector<std::vector<SuiteRow>> choose_rows(const BenchOptions& options) {
   };
   std::vector<std::vector<SuiteRow>> versions{rows_of(options)};
   for (const std::string& variant : options.variants) {
-    for (SuiteRow& row : versions.emplace_back(rows_of(with_variant(options, variant)))) row.layer += " " + variant;
-    if (versions.back().size() == versions.front().size()) continue;
-    throw Failure(Fault::invalid_argument, "--variant {} changes which rows there are; time it by itself", variant);
+    std::vector<SuiteRow>& rows = versions.emplace_back(rows_of(with_variant(options, variant)));
+    const auto same_row = [](const SuiteRow& one, const SuiteRow& other) {
+      return one.layer == other.layer && one.tokens == other.tokens;
+    };
+    if (!std::ranges::equal(rows, versions.front(), same_row)) {
+      throw Failure(Fault::invalid_argument, "--variant {} changes which rows there are; time it by itself", variant);
+    }
+    for (SuiteRow& row : rows) row.layer += " " + variant;
   }
   return versions;
 }

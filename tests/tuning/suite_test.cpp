@@ -92,6 +92,14 @@ TEST_F(SuiteTest, RerunsRowsInAnotherFormatWithoutTheirRecordedTimes) {
   EXPECT_FALSE(rows[0].best_peer_us);
 }
 
+TEST_F(SuiteTest, RefusesAVariantThatSelectsOtherLayers) {
+  BenchOptions options;
+  options.suite = MOEJIT_SUITE;
+  options.model.fields = {{"weights", "fp8_block"}};
+  options.variants = {"weights=int4"};  // As many rows, of other shapes
+  EXPECT_THAT([&] { (void)choose_rows(options); }, ThrowsMessage<Failure>(HasSubstr("changes which rows")));
+}
+
 TEST(ReadLimit, CountsTheBytesOfACheckpoint) {
   const auto bytes_of = [](Spec format) {
     format.hidden = 256;
