@@ -174,7 +174,7 @@ CUresult cuFuncLoad(CUfunction function) { return answer(&function->loaded, true
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return answer(&function->carveout, value);
-  const int most = (world.sm == 90 ? 227 : 99) * 1024;
+  const int most = (world.sm == 90 ? 227 : world.sm == 80 ? 163 : 99) * 1024;
   return value > most ? CUDA_ERROR_INVALID_VALUE : answer(&function->shared_limit, value);
 }
 
