@@ -31,7 +31,9 @@ std::string seal_entry(std::string_view key, std::string_view payload) {
 
 OpenedEntry open_entry(std::string_view key, std::string_view bytes) {
   if (!bytes.starts_with(entry_mark)) {
-    return {entry_mark.starts_with(bytes) ? EntryState::damaged : EntryState::unrecognised};
+    // Entries are not synced, so a power cut can leave one that has its length but only zeros.
+    const bool is_remnant = entry_mark.starts_with(bytes) || bytes.find_first_not_of('\0') == std::string_view::npos;
+    return {is_remnant ? EntryState::damaged : EntryState::unrecognised};
   }
   int format = 0;
   std::from_chars(bytes.begin() + entry_mark.size(), bytes.end(), format);

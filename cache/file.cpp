@@ -21,6 +21,12 @@ void check_written(std::error_code error, const fs::path& path) {
   if (error) throw std::system_error(error, "cannot write " + path.native());
 }
 
+/// PATH.RANDOM.EXTENSION, with 16 hexadecimal digits. Process ids repeat between containers that share a volume.
+fs::path unique_name_beside(const fs::path& path, std::string_view extension) {
+  std::random_device random;
+  return fmt::format("{}.{:08x}{:08x}.{}", path.native(), random(), random(), extension);
+}
+
 std::optional<std::string> read_open_file(int file) {
   struct stat status {};
   if (::fstat(file, &status) != 0) return {};
@@ -66,10 +72,11 @@ std::optional<std::string> read_file(const fs::path& path, Reading reading) {
   return bytes;
 }
 
-fs::path unique_name_beside(const fs::path& path, std::string_view extension) {
-  // Process ids repeat between containers that share a volume.
-  std::random_device random;
-  return fmt::format("{}.{:08x}{:08x}.{}", path.native(), random(), random(), extension);
+fs::path set_aside(const fs::path& path) {
+  fs::path aside = unique_name_beside(path, "replaced");
+  if (::rename(path.c_str(), aside.c_str()) == 0) return aside;
+  if (errno != ENOENT) check_written(last_error(), path);
+  return {};
 }
 
 StagedFile::StagedFile(fs::path destination, std::string_view bytes, bool durable)

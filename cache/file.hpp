@@ -19,10 +19,11 @@ enum class Reading : int { use, inspection };
 [[nodiscard]] std::optional<std::string> read_file(const std::filesystem::path& path,
                                                    Reading reading = Reading::inspection);
 
-/// A name beside `path` that no other writer picks: PATH.RANDOM.EXTENSION, with 16 hexadecimal digits.
-[[nodiscard]] std::filesystem::path unique_name_beside(const std::filesystem::path& path, std::string_view extension);
+/// Renames a file to PATH.RANDOM.replaced, where no reader looks, and returns that. Empty if it has gone already.
+/// Any other failure is a std::system_error.
+[[nodiscard]] std::filesystem::path set_aside(const std::filesystem::path& path);
 
-/// Bytes written beside their destination, where no reader looks. They are removed unless they are published.
+/// Bytes written beside their destination, as PATH.RANDOM.tmp. They are removed unless they are published.
 /// Every failure is a std::system_error that names the destination.
 class StagedFile {
  public:

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <future>
 #include <mutex>
 #include <optional>
@@ -62,7 +63,13 @@ fs::path Store::writable() const {
 
 bool Store::find_file(const fs::path& name, const Accept& accept) const {
   return std::ranges::any_of(folders(), [&](const fs::path& folder) {
-    const std::optional<std::string> bytes = folder.empty() ? std::nullopt : read_file(folder / name, Reading::use);
+    if (folder.empty()) return false;
+    const fs::path file = folder / name;
+    const std::optional<std::string> bytes = read_file(file, Reading::use);
+    if (!bytes && errno == EACCES && !warned_of_access_.test_and_set()) {
+      log_(LogLevel::warning, fmt::format("this user may not read {}, so it is passed over; let it read all of {}",
+                                          file.native(), folder.native()));
+    }
     return bytes && accept(*bytes);
   });
 }
@@ -89,6 +96,14 @@ bool Store::publish_file(const fs::path& name, std::string_view bytes) const {
 
 bool Store::publish_new_file(const fs::path& name, std::string_view bytes) const {
   return publish(name, [&](const fs::path& path) { StagedFile(path, bytes, /*durable=*/true).add(); });
+}
+
+bool Store::set_file_aside(const fs::path& name) const {
+  return publish(name, [&](const fs::path& path) {
+    if (const fs::path aside = set_aside(path); !aside.empty()) {
+      log_(LogLevel::warning, fmt::format("a file of the cache's was replaced, and is now {}", aside.native()));
+    }
+  });
 }
 
 bool Store::find_entry(std::string_view key, const Accept& accept) const {

@@ -38,8 +38,10 @@ class Store {
   bool publish_file(const std::filesystem::path& name, std::string_view bytes) const;
   /// The same, but a file that is already there stays, which counts as success.
   bool publish_new_file(const std::filesystem::path& name, std::string_view bytes) const;
+  /// Frees a name in the writable layer. Its file stays beside it, where a warning says. False if it could not.
+  bool set_file_aside(const std::filesystem::path& name) const;
 
-  /// The same for checksummed entries: `accept` sees only a payload that was stored under this very key.
+  /// As `find_file`, for checksummed entries: `accept` sees only a payload that was stored under this very key.
   bool find_entry(std::string_view key, const Accept& accept) const;
   /// Prunes the writable layer if this takes it past its limit.
   bool publish_entry(std::string_view key, std::string_view payload) const;
@@ -63,6 +65,7 @@ class Store {
   Log log_;
   std::unique_ptr<Usage> usage_;
   mutable std::atomic_flag warned_;
+  mutable std::atomic_flag warned_of_access_;
 };
 
 }  // namespace moejit::cache

@@ -145,7 +145,7 @@ int build(const BuildOptions& options) {
   } else {
     fmt::print("{} for {}, up to {} tokens: {} kernels compiled, {} already cached, in {:.2f} s\n", name, arch,
                options.models.max_tokens, stats.compiled, stats.cached, stats.seconds);
-    if (!cache.empty()) fmt::print("Cache: {}\n", cache);
+    if (!cache.empty() && !settings.no_compile) fmt::print("Cache: {}\n", cache);
   }
   return 0;
 }

@@ -156,7 +156,7 @@ int verify_cache(const CacheOptions& options) {
   } else {
     for (const auto& [file, reason] : faults) fmt::print("{}: {}\n", file.native(), reason);
     fmt::print("{} kernels and {} records are sound, and {} files are not.\n", kernels, records, faults.size());
-    if (!faults.empty()) fmt::print("`moejit cache prune` removes damaged kernels. Tuning again replaces a record.\n");
+    if (!faults.empty()) fmt::print("`moejit cache prune` removes damaged kernels. Mend or delete any other file.\n");
   }
   return faults.empty() ? 0 : 1;
 }
@@ -196,11 +196,9 @@ int prune_cache(const CacheOptions& options) {
 int export_cache(const CacheOptions& options) {
   check_bundle_name(options.file);
   cache::Files files;
-  int kernels = 0;
-  const std::vector<CacheFault> faults =
-      walk_cache(layers_to_read(options), [&](const fs::path&, const std::string& name, const std::string& bytes) {
-        if (files.try_emplace(name, bytes).second && is_kernel_name(name)) ++kernels;
-      });
+  const std::vector<CacheFault> faults = walk_cache(
+      layers_to_read(options),
+      [&](const fs::path&, const std::string& name, const std::string& bytes) { add_file(files, name, bytes); });
   if (!faults.empty()) {
     throw Failure(Fault::io, "{}: {}. Nothing is exported; `moejit cache verify` names all {} such files",
                   faults[0].file.native(), faults[0].reason, faults.size());
@@ -209,6 +207,7 @@ int export_cache(const CacheOptions& options) {
     throw Failure(Fault::io, "the cache is empty; fill it with `moejit build`, or name another with --cache");
   const std::string bundle = cache::pack_bundle(files);
   cache::StagedFile(options.file, bundle, /*durable=*/true).replace();
+  const auto kernels = std::ranges::count_if(files, is_kernel_name, &cache::Files::value_type::first);
   const auto records = std::ssize(files) - kernels;
   if (options.json) {
     print_json({{"bundle", options.file}, {"kernels", kernels}, {"records", records}, {"bytes", bundle.size()}});

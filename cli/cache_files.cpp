@@ -5,6 +5,7 @@
 #include <functional>
 #include <list>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "cache/entry.hpp"
 #include "cache/file.hpp"
@@ -15,15 +16,23 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Sorted. Links to folders are not followed, so there are no cycles. Hidden files are other programs':
-/// macOS puts ._1.json beside 1.json.
-std::vector<fs::path> json_files_under(const fs::path& folder) {
-  std::vector<fs::path> files;
-  for (const fs::directory_entry& file : fs::recursive_directory_iterator(folder)) {
-    const bool hidden = file.path().filename().native().starts_with('.');
-    if (is_json_name(file.path()) && !hidden && !file.is_directory()) files.push_back(file.path());
+/// Follows links, as a plan does, but enters no folder twice. What is hidden is other programs': macOS puts ._1.json
+/// beside 1.json, and Jupyter keeps old copies in .ipynb_checkpoints.
+std::set<fs::path> json_files_under(const fs::path& top) {
+  std::set<fs::path> files;
+  std::set<fs::path> entered;
+  for (std::set<fs::path> waiting{top}; !waiting.empty();) {
+    const fs::path folder = waiting.extract(waiting.begin()).value();
+    if (!entered.insert(fs::canonical(folder)).second) continue;
+    for (const fs::directory_entry& file : fs::directory_iterator(folder)) {
+      if (file.path().filename().native().starts_with('.')) continue;
+      if (file.is_directory()) {
+        waiting.insert(file.path());
+      } else if (is_json_name(file.path())) {
+        files.insert(file.path());
+      }
+    }
   }
-  std::ranges::sort(files);
   return files;
 }
 
@@ -42,12 +51,15 @@ bool is_untried_record(std::string_view bytes) {
   }
 }
 
+/// Any record says all that one without tuning time does.
+bool adds_nothing(std::string_view record, std::string_view present) {
+  return say_the_same(record, present) || is_untried_record(record);
+}
+
 void add_for_import(cache::Files& files, const std::string& name, std::string bytes) {
-  const auto [earlier, is_new] = files.try_emplace(name, std::move(bytes));
-  if (!is_new && !is_kernel_name(name) && !say_the_same(earlier->second, bytes)) {
-    throw Failure(Fault::invalid_argument, "another of the given records is for {} too, and differs; give only one",
-                  name);
-  }
+  if (add_file(files, name, std::move(bytes))) return;
+  throw Failure(Fault::invalid_argument,
+                "another of the given records is for {} too, and differs; give only one, or import them in turn", name);
 }
 
 void check_destination(const fs::path& cache, const std::string& name) {
@@ -63,21 +75,22 @@ void check_destination(const fs::path& cache, const std::string& name) {
 
 struct Arrival {
   Arrival(const fs::path& path, std::string_view bytes, bool kernel, bool displaces)
-      : path(path), file(path, bytes, /*durable=*/!kernel), kernel(kernel), displaces(displaces) {}
+      : path(path), bytes(bytes), file(path, bytes, /*durable=*/!kernel), kernel(kernel), displaces(displaces) {}
   fs::path path;
+  std::string_view bytes;
   cache::StagedFile file;
   bool kernel;
   bool displaces;
 };
 
+/// A tuner or another import may have written to its place since that was looked at.
 void publish_record(const Arrival& arrival, Merged& merged) {
-  if (arrival.displaces) {
-    // Whatever is there by now moves, even if a tuner has only just written it.
-    merged.set_aside.push_back(cache::unique_name_beside(arrival.path, "replaced"));
-    fs::rename(arrival.path, merged.set_aside.back());
-  }
+  const fs::path aside = arrival.displaces ? cache::set_aside(arrival.path) : fs::path();
+  if (!aside.empty()) merged.set_aside.push_back(aside);
   if (arrival.file.add()) {
     ++merged.records;
+  } else if (adds_nothing(arrival.bytes, cache::read_file(arrival.path).value_or(""))) {
+    ++merged.unchanged;
   } else {
     merged.kept.push_back(arrival.path);
   }
@@ -139,6 +152,16 @@ void check_cache_file(const std::string& name, std::string_view bytes) {
   }
 }
 
+bool add_file(cache::Files& files, const std::string& name, std::string bytes) {
+  const auto earlier = files.find(name);
+  if (earlier != files.end()) {
+    if (is_kernel_name(name) || adds_nothing(bytes, earlier->second)) return true;
+    if (!is_untried_record(earlier->second)) return false;
+  }
+  files[name] = std::move(bytes);
+  return true;
+}
+
 void read_for_import(const fs::path& path, cache::Files& files) {
   const auto check_member = [](const std::string& name, std::string_view bytes) {
     try {
@@ -148,7 +171,7 @@ void read_for_import(const fs::path& path, cache::Files& files) {
                     failure.what());
     }
   };
-  const std::vector<fs::path> sources = fs::is_directory(path) ? json_files_under(path) : std::vector{path};
+  const std::set<fs::path> sources = fs::is_directory(path) ? json_files_under(path) : std::set<fs::path>{path};
   for (const fs::path& source : sources) {
     try {
       if (is_json_name(source)) {
@@ -186,10 +209,10 @@ Merged merge_into_cache(const runtime::Settings& settings, const cache::Files& f
     const bool kernel = is_kernel_name(name);
     const bool occupied = fs::exists(fs::symlink_status(folder / name));
     const std::optional<std::string> present = cache::read_file(folder / name);
-    if (present && (kernel ? *present == bytes : say_the_same(*present, bytes))) {
+    if (present && (kernel ? *present == bytes : adds_nothing(bytes, *present))) {
       ++merged.unchanged;
-    } else if (kernel || !occupied ||
-               (!is_untried_record(bytes) && (replace_records || (present && is_untried_record(*present))))) {
+    } else if (kernel || !occupied || (replace_records && !is_untried_record(bytes)) ||
+               (present && is_untried_record(*present))) {
       arrivals.emplace_back(folder / name, bytes, kernel, occupied);
     } else {
       merged.kept.push_back(folder / name);

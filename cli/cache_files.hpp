@@ -26,6 +26,10 @@ namespace moejit::cli {
 /// Throws, with the reason alone, unless this is a sound kernel or record and `name` is its place in a cache.
 void check_cache_file(const std::string& name, std::string_view bytes);
 
+/// Of two files with one name the first stays, unless it is a record that got no tuning time. False if both are records
+/// that did, and they differ.
+bool add_file(cache::Files& files, const std::string& name, std::string bytes);
+
 /// Adds the checked contents of a bundle, a record's .json file or a folder of those, each under its place in a cache.
 void read_for_import(const std::filesystem::path& path, cache::Files& files);
 

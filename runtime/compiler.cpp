@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <future>
 #include <thread>
 
+#include "cache/entry.hpp"
+#include "cache/file.hpp"
 #include "cache/key.hpp"
 #include "codegen/error.hpp"
 #include "runtime/driver.hpp"
@@ -27,13 +30,17 @@ std::string shell_word(std::string_view text) {
   return word + "'";
 }
 
-/// The likeliest cause of a miss in a container: a volume that is not mounted, or that only its builder may enter.
-std::string unreadable_layers(const cache::Layers& layers) {
+/// The likeliest cause of a miss in a container: a volume that is not mounted, or files that only their builder may
+/// read.
+std::string unreadable_layers(const cache::Layers& layers, const std::string& key) {
   std::string text;
   for (const std::filesystem::path& folder : layers.read_only) {
+    const std::filesystem::path entry = folder / cache::entry_name(key);
     std::error_code error;
     if (!std::filesystem::is_directory(folder / ".", error)) {
       text += fmt::format(" (the read-only cache {} cannot be opened: {})", folder.native(), error.message());
+    } else if (!cache::read_file(entry) && errno == EACCES) {
+      text += fmt::format(" (this user may not read {})", entry.native());
     }
   }
   return text;
@@ -220,7 +227,7 @@ void Compiler::read_or_compile(const Source& source, const std::string& key, Slo
   }
   const Clock::time_point start = Clock::now();
   if (!settings_.no_compile) store_.expect_entries();
-  why_missed += unreadable_layers(settings_.cache);
+  why_missed += unreadable_layers(settings_.cache, key);
   try {
     require_nvrtc(fmt::format("kernel {} for {} (entry {}) {}", source.name, target_.arch(), key, why_missed));
   } catch (const Failure& failure) {

@@ -106,8 +106,13 @@ std::string Records::text_of(const std::string& hardware, const Record& record) 
 }
 
 bool Records::store(const std::string& hardware, const Record& record) const {
-  return place(hardware, record.tokens) != Place::newer &&
-         compiler_.store().publish_file(file(hardware, record.tokens), text_of(hardware, record));
+  const std::filesystem::path name = file(hardware, record.tokens);
+  const Place taken = place(hardware, record.tokens);
+  if (taken == Place::newer) return false;
+  // The search could not try this one's config. It may be another release's, or a merge that is yet to be resolved.
+  const bool was_not_compared = taken == Place::retired_config || taken == Place::damaged;
+  if (was_not_compared && !compiler_.store().set_file_aside(name)) return false;
+  return compiler_.store().publish_file(name, text_of(hardware, record));
 }
 
 Record Records::offer(const std::string& hardware, const Record& record) const {

@@ -51,7 +51,8 @@ class Records {
   enum class Place : int { empty, usable, retired_config, damaged, newer };
   [[nodiscard]] Place place(const std::string& hardware, int tokens) const;
 
-  /// Replaces what is there. False if the cache cannot be written, or a record of a newer format is in the way.
+  /// Replaces a usable record, and sets any other aside. False if the cache cannot be written, or a record of a newer
+  /// format is in the way.
   bool store(const std::string& hardware, const Record& record) const;
   /// Replaces nothing but a retired config. Returns the record that now stands, so that all who offer one agree.
   Record offer(const std::string& hardware, const Record& record) const;

@@ -1,5 +1,6 @@
 #include "tuning/record_file.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <charconv>
 #include <climits>
@@ -53,8 +54,10 @@ Json parse_record(std::string_view bytes) {
       return true;
     });
   } catch (const Json::parse_error& error) {
-    throw Failure(Fault::invalid_argument, "it is damaged: its JSON {} at byte {}",
-                  error.byte > bytes.size() ? "is cut short" : "goes wrong", std::min(error.byte, bytes.size()));
+    require_sound(bytes.find("<<<<<<<") == std::string_view::npos, "it has a merge conflict; keep one side of it");
+    require_sound(error.byte <= bytes.size(), "its JSON is cut short");
+    throw Failure(Fault::invalid_argument, "it is damaged: its JSON goes wrong on line {}",
+                  1 + std::ranges::count(bytes.substr(0, error.byte - 1), '\n'));
   } catch (const Json::out_of_range&) {
     throw Failure(Fault::invalid_argument, "it is damaged: a number is too large");
   }

@@ -149,6 +149,22 @@ TEST_F(Build, AMissNamesAReadOnlyCacheThatCannotBeOpened) {
   EXPECT_THAT(miss, HasSubstr("kernels.tar.gz cannot be opened: Not a directory"));
 }
 
+TEST_F(Build, AMissAndAWarningNameWhatOnlyTheBuilderMayRead) {
+  report("build --arch sm_90a --max-tokens 2 --no-extras --cache shipped " + small_layer);
+  namespace fs = std::filesystem;
+  for (const fs::path& above : {folder.path(), folder.path() / "shipped"}) fs::permissions(above, fs::perms::all);
+  for (const fs::path& entry : files_under(folder.path() / "shipped")) fs::permissions(entry, fs::perms::none);
+  std::string log;
+  options.cache_path = folder.path() / "shipped";
+  options.log = [&](auto /*level*/, std::string_view message) { log += message; };
+  EXPECT_TRUE(succeeds(start_child([&] {
+    become_unprivileged();
+    const auto names_a_file = testing::ContainsRegex("may not read .*shipped/entries/");
+    EXPECT_THAT(miss_of([&] { Plan(layer, options); }), names_a_file);
+    EXPECT_THAT(log, names_a_file);
+  })));
+}
+
 TEST_F(Build, AnOlderNvrtcReplacesKernelsTooNewForTheDriver) {
   options.nvrtc = stand_in::library_path();
   Options building = options;

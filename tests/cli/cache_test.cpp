@@ -136,6 +136,38 @@ TEST_F(CacheCommand, ImportNeverLosesARecord) {
   EXPECT_EQ(report("cache verify --cache built")["records"], 1);
 }
 
+TEST_F(CacheCommand, ARecordThatGotNoTimeNeitherHidesNorConflictsWithAnother) {
+  overwrite(root / "untried.json", record_text("an old default", 1, 0));
+  report("cache import untried.json --cache hurried");
+  variables = "MOEJIT_CACHE_PATH=built";
+  report("cache export layers.tar.gz --cache hurried");
+  EXPECT_EQ(contents_of(root / "layers.tar.gz"), contents_of(root / "bundle.tar.gz"));
+  variables = "";
+  for (const char* records : {"hurried --records built", "built --records hurried"}) {
+    report(fmt::format("build --max-tokens 1 --no-extras --cache both --records {}", records));
+    EXPECT_EQ(files_of("both"), files_of("built"));
+    fs::remove_all(root / "both");
+  }
+  EXPECT_EQ(report("cache import untried.json --cache built")["unchanged"], 1);
+
+  overwrite(root / "rival.json", record_text("another winner"));
+  EXPECT_THAT(run("build --records built --records rival.json --cache both").err, HasSubstr("and differs"));
+}
+
+TEST_F(CacheCommand, RecordsAreFoundBehindLinksAndNotInHiddenFolders) {
+  // As Kubernetes mounts a ConfigMap, with a link that leads in a circle besides.
+  const fs::path records = root / "built/records";
+  const fs::path layer = fs::directory_iterator(records)->path().filename();
+  fs::create_directory(records / "..data");
+  fs::rename(records / layer, records / "..data" / layer);
+  fs::create_directory_symlink("..data" / layer, records / layer);
+  fs::create_directory_symlink(".", records / "again");
+  overwrite(records / "..data/old.json", record_text("an earlier winner"));
+  report("cache export linked.tar.gz --cache built");
+  EXPECT_EQ(contents_of(root / "linked.tar.gz"), contents_of(root / "bundle.tar.gz"));
+  EXPECT_EQ(report("cache import built/records --cache new")["records"], 1);
+}
+
 TEST_F(CacheCommand, ExportReplacesOnlyABundle) {
   for (const char* name : {"notes.txt", "built/new.json"}) {
     overwrite(root / name, "the user's");
@@ -169,14 +201,16 @@ TEST_F(CacheCommand, NoCacheIsNotTakenForASoundOneOrForTheDefault) {
 
 TEST_F(CacheCommand, VerifyNamesDamageAndPruneRemovesOnlyKernels) {
   const fs::path cut = files_under(root / "built/entries").at(0);
+  const fs::path zeroed = files_under(root / "built/entries").at(1);
   fs::resize_file(cut, 100);
+  overwrite(zeroed, std::string(fs::file_size(zeroed), '\0'));
   const Result verified = run("cache verify --cache built");
   EXPECT_EQ(verified.status, 1);
   EXPECT_THAT(verified.out, HasSubstr(cut.filename().native() + ": it is cut short"));
   EXPECT_THAT(run("cache export bundle.tar.gz --cache built").err, HasSubstr("Nothing is exported"));
-  EXPECT_EQ(report("cache prune --cache built")["damaged"], 1);
-  EXPECT_EQ(report("cache verify --cache built")["kernels"], kernels - 1);
-  EXPECT_EQ(report("cache prune --cache built --limit 0")["removed"], kernels - 1);
+  EXPECT_EQ(report("cache prune --cache built")["damaged"], 2);
+  EXPECT_EQ(report("cache verify --cache built")["kernels"], kernels - 2);
+  EXPECT_EQ(report("cache prune --cache built --limit 0")["removed"], kernels - 2);
   EXPECT_THAT(files_under(root / "built"), testing::ElementsAre(root / "built" / record));
   EXPECT_THAT(run("cache prune --cache built --limit big").err, HasSubstr("--limit is 'big'"));
   EXPECT_THAT(run("cache verify --cache mistyped").err, HasSubstr("mistyped is not a folder"));

@@ -1,16 +1,16 @@
 #include <gmock/gmock.h>
 
-#include <fstream>
+#include <nlohmann/json.hpp>
 #include <sstream>
 #include <thread>
 
 #include "codegen/choice.hpp"
 #include "models/model.hpp"
-#include "tests/scratch_folder.hpp"
+#include "tests/cache/disk.hpp"
 #include "tuning/built_in.hpp"
 #include "tuning/choose.hpp"
 #include "tuning/probe.hpp"
-#include "tuning/record_file.hpp"
+#include "tuning/record_json.hpp"
 
 namespace moejit::tuning {
 namespace {
@@ -43,8 +43,8 @@ struct RecordTest : testing::Test {
   Record record{ends.back(), codegen::candidate_configs(spec, {}, ends.back()).at(1), 12.5, 10.25, 7};
   std::filesystem::path file = folder.path() / records.file(hardware, record.tokens);
 
-  [[nodiscard]] std::string read() const { return (std::ostringstream() << std::ifstream(file).rdbuf()).str(); }
-  void write(const std::string& text) const { std::ofstream(file) << text; }
+  [[nodiscard]] std::string read() const { return contents_of(file); }
+  void write(const std::string& text) const { overwrite(file, text); }
   void store_with(const std::string& from, const std::string& to) const {
     std::filesystem::remove(file);
     ASSERT_TRUE(records.store(hardware, record));
@@ -96,7 +96,8 @@ TEST_F(RecordTest, ADamagedOneGetsAReasonAndStaysUntilItIsTunedAgain) {
       {R"({"format": "1"})", "'format' is missing or of the wrong type"},
       {good + std::string(max_record_bytes, ' '), "a record has at most 16384"},
       {std::string(8000, '[') + std::string(8000, ']'), "nests too deeply"},
-      {"<<<<<<< HEAD\n" + good, "goes wrong at byte 1"},
+      {with("  \"config\"", "<<<<<<< HEAD\n  \"config\""), "merge conflict"},
+      {with("\"spec\"", "spec"), "goes wrong on line 3"},
       {with(hardware, "../other"), "'hardware' is not a plain word"},
       {with("\"tokens\": 256", "\"tokens\": 255"), "not a power of two"},
       {with("12.5", "1e999"), "too large"},
@@ -177,6 +178,22 @@ TEST_F(RecordTest, APresetIsNotSearchedAndIsBuiltAsRecordedUntilItsUserTunesIt) 
   }
 }
 
+// A change to what is legal would otherwise turn a built-in record into the default with no word.
+TEST_F(RecordTest, EveryBuiltInRangeIsServedAndIsBuiltWithoutAGpu) {
+  std::istringstream lines{std::string(built_in_text())};
+  for (std::string line; std::getline(lines, line);) {
+    const Json layer = Json::parse(line);
+    SCOPED_TRACE(layer["layer"].dump() + layer["hardware"].dump());
+    const Spec preset = spec_from(layer["spec"]).value();
+    const auto served = configs_of(Records(compiler, preset).serving(layer["hardware"], layer["max_tokens"]));
+    for (const Json& range : layer["ranges"]) {
+      EXPECT_EQ(to_string(served.at(runtime::range_of(served, range["tokens"])).config),
+                range["config"].get<std::string>());
+    }
+    EXPECT_THAT(known_configs(compiler, preset, layer["max_tokens"]), testing::Contains(served));
+  }
+}
+
 TEST_F(RecordTest, AnUnknownOrIllegalConfigOrAnotherRangesIsPassedOver) {
   codegen::Config illegal = record.config;
   illegal.up.stages = 99;
@@ -188,6 +205,19 @@ TEST_F(RecordTest, AnUnknownOrIllegalConfigOrAnotherRangesIsPassedOver) {
   }
   store_with("\"tokens\": ", "\"tokens\": 1");
   EXPECT_FALSE(records.find(hardware, record.tokens));
+}
+
+TEST_F(RecordTest, OneThatASearchCouldNotTryIsSetAsideAndNotLost) {
+  for (const char* config : {"a later release's family", "half\" a merge"}) {
+    std::filesystem::remove_all(file.parent_path());
+    store_with(to_string(record.config), config);
+    const std::string theirs = read();
+    const bool is_first_use = records.place(hardware, record.tokens) == Records::Place::retired_config;
+    ASSERT_TRUE(is_first_use ? records.offer(hardware, record) == record : records.store(hardware, record));
+    ASSERT_THAT(warnings, testing::Contains(HasSubstr(".replaced")));
+    EXPECT_EQ(contents_of(warnings.back().substr(warnings.back().find(file.native()))), theirs);
+    EXPECT_EQ(records.find(hardware, record.tokens), record);
+  }
 }
 
 TEST_F(RecordTest, ANewerFormatIsPassedOverAndNeverOverwritten) {
