@@ -139,7 +139,10 @@ class Tuner {
     }
     const double seconds = state.earlier.seconds + seconds_since(start);
     report["seconds"] = seconds;
-    state.journal.finish(report.dump(-1, ' ', false, Json::error_handler_t::replace), seconds);
+    // What made it fail, such as a GPU that was full, may be gone when a killed command is run again.
+    if (!report.contains("error")) {
+      state.journal.finish(report.dump(-1, ' ', false, Json::error_handler_t::replace), seconds);
+    }
     say(index, report.contains("error") ? "failed" : fmt::format("done in {:.1f} s", seconds));
     return report;
   }
