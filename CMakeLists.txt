@@ -28,9 +28,7 @@ function(moejit_module name)
 endfunction()
 
 foreach(folder codegen cache reference models runtime tuning importing ops api cli python bench examples)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt")
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 
 if(MOEJIT_BUILD_TESTS)
