@@ -70,7 +70,10 @@ void run_plan(const Spec& spec, Args& args);
 /// The same for a whole layer, whose Spec first gets the sizes and flags that follow from the tensors.
 void run_layer(Spec spec, Args& args);
 
-/// The same into a new tensor like the input, or of bf16 for an 8-bit input.
+/// The same into a new tensor of the input's shape.
+[[nodiscard]] TorchTensor run_into_new(const Spec& spec, Args& args, const TorchTensor& input, ScalarType dtype);
+
+/// The same with a given choice of experts. The result has the input's dtype, or bf16 for an 8-bit input.
 [[nodiscard]] TorchTensor run_experts(const Spec& spec, Args& args, const TorchTensor& input,
                                       const TorchTensor& weights, const TorchTensor& ids);
 

@@ -12,11 +12,16 @@ using Tensors = std::vector<TorchTensor>;
 TorchTensor layer(const TorchTensor& input, const Tensors& tensors, const std::string& text) {
   const Signature& signature = parse_signature(text);
   Args args = signature.bind(tensors);
-  args.input = describe(input);
-  TorchTensor output = allocate(args.input.device, shape_of(args.input), input.scalar_type());
-  args.output = describe(output);
-  run_layer(signature.spec, args);
-  return output;
+  return run_into_new(signature.spec, args, input, input.scalar_type());
+}
+
+/// The usual call of `layer` without its list, which costs the host more to box than three tensors do.
+TorchTensor plain_layer(const TorchTensor& input, const TorchTensor& gate_up, const TorchTensor& down,
+                        const TorchTensor& logits, const std::string& text) {
+  const Signature& signature = parse_signature(text);
+  Args args = signature.bind(std::array{gate_up, down});
+  args.logits = describe(logits);
+  return run_into_new(signature.spec, args, input, input.scalar_type());
 }
 
 void layer_out(const TorchTensor& input, const Tensors& tensors, const Tensors& outputs, const std::string& text) {
@@ -101,6 +106,7 @@ void import_weights(const std::vector<MaybeTensor>& sources, const Tensors& laye
 
 STABLE_TORCH_LIBRARY_FRAGMENT(moejit, library) {
   library.def("layer(Tensor input, Tensor[] tensors, str signature) -> Tensor");
+  library.def("plain_layer(Tensor input, Tensor gate_up, Tensor down, Tensor logits, str signature) -> Tensor");
   library.def("layer_out(Tensor input, Tensor[] tensors, Tensor(a!)[] outputs, str signature) -> ()");
   library.def("activation(Tensor input, Tensor(a!) output, str signature='') -> ()");
   library.def("imported_tensor(str signature, int checkpoint, int device) -> int[]");
@@ -111,6 +117,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(moejit, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(moejit, CompositeExplicitAutograd, library) {
   library.impl("layer", TORCH_BOX(&layer));
+  library.impl("plain_layer", TORCH_BOX(&plain_layer));
   library.impl("layer_out", TORCH_BOX(&layer_out));
   library.impl("activation", TORCH_BOX(&activation));
   library.impl("imported_tensor", TORCH_BOX(&imported_tensor));

@@ -125,16 +125,19 @@ void run_layer(Spec spec, Args& args) {
   run_plan(spec, args);
 }
 
-TorchTensor run_experts(const Spec& spec, Args& args, const TorchTensor& input, const TorchTensor& weights,
-                        const TorchTensor& ids) {
+TorchTensor run_into_new(const Spec& spec, Args& args, const TorchTensor& input, ScalarType dtype) {
   args.input = describe(input);
-  args.weights = describe(weights);
-  args.ids = describe(ids);
-  const ScalarType dtype = input.element_size() == 1 ? ScalarType::BFloat16 : input.scalar_type();
   TorchTensor output = allocate(args.input.device, shape_of(args.input), dtype);
   args.output = describe(output);
   run_layer(spec, args);
   return output;
+}
+
+TorchTensor run_experts(const Spec& spec, Args& args, const TorchTensor& input, const TorchTensor& weights,
+                        const TorchTensor& ids) {
+  args.weights = describe(weights);
+  args.ids = describe(ids);
+  return run_into_new(spec, args, input, input.element_size() == 1 ? ScalarType::BFloat16 : input.scalar_type());
 }
 
 void run_top_k(Spec spec, TopKArgs& args, const TorchTensor& logits, const TorchTensor& weights,

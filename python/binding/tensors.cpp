@@ -11,22 +11,26 @@
 namespace moejit::binding {
 namespace {
 
-std::optional<DType> translate(ScalarType dtype) {
-  switch (dtype) {
-    case ScalarType::BFloat16: return DType::bf16;
-    case ScalarType::Half: return DType::fp16;
-    case ScalarType::Float: return DType::fp32;
-    case ScalarType::Int:
-    case ScalarType::UInt32: return DType::int32;
-    case ScalarType::Long: return DType::int64;
-    case ScalarType::Float8_e4m3fn: return DType::e4m3;
-    case ScalarType::Char: return DType::int8;
-    case ScalarType::Byte:
-    case ScalarType::Bool:
-    case ScalarType::Float8_e8m0fnu:
-    case ScalarType::Float4_e2m1fn_x2: return DType::uint8;
-    default: return std::nullopt;
+/// The stable ABI's own number for a dtype.
+std::int32_t code_of(ScalarType dtype) {
+  return torch::stable::detail::to<std::int32_t>(torch::stable::detail::from(dtype));
+}
+
+/// By its number, since `scalar_type` calls PyTorch once for each dtype that it rules out.
+std::optional<DType> translate_dtype(const TorchTensor& tensor) {
+  static const std::pair<std::int32_t, DType> known[] = {
+      {code_of(ScalarType::BFloat16), DType::bf16},        {code_of(ScalarType::Half), DType::fp16},
+      {code_of(ScalarType::Float), DType::fp32},           {code_of(ScalarType::Int), DType::int32},
+      {code_of(ScalarType::UInt32), DType::int32},         {code_of(ScalarType::Long), DType::int64},
+      {code_of(ScalarType::Float8_e4m3fn), DType::e4m3},   {code_of(ScalarType::Char), DType::int8},
+      {code_of(ScalarType::Byte), DType::uint8},           {code_of(ScalarType::Bool), DType::uint8},
+      {code_of(ScalarType::Float8_e8m0fnu), DType::uint8}, {code_of(ScalarType::Float4_e2m1fn_x2), DType::uint8}};
+  std::int32_t given = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &given));
+  for (const auto& [code, dtype] : known) {
+    if (code == given) return dtype;
   }
+  return std::nullopt;
 }
 
 Tensor contiguous_like(const Tensor& tensor, std::span<const std::int64_t> shape) {
@@ -55,10 +59,11 @@ std::int32_t narrow(std::int64_t value) {
 Tensor describe(const TorchTensor& tensor) {
   const auto sizes = tensor.sizes();
   const std::span shape(sizes.data(), sizes.size());
-  const ScalarType torch_dtype = tensor.scalar_type();
-  const std::optional<DType> dtype = translate(torch_dtype);
-  require(dtype.has_value(), "a tensor of shape {} has dtype {}, which no op of moejit takes; convert it", shape,
-          toString(torch_dtype));
+  const std::optional<DType> dtype = translate_dtype(tensor);
+  if (!dtype) {
+    throw Failure(Fault::invalid_argument, "a tensor of shape {} has dtype {}, which no op of moejit takes; convert it",
+                  shape, toString(tensor.scalar_type()));
+  }
   require(sizes.size() <= MOEJIT_MAX_RANK, "a tensor has shape {}; no op of moejit takes more than 4 axes", shape);
   require(tensor.is_cuda(), "a tensor of shape {} is not on a GPU; moejit runs only on CUDA tensors", shape);
   Tensor result{.data = tensor.data_ptr(),
@@ -97,10 +102,9 @@ Tensor first_rows(Tensor tensor, std::int64_t rows) {
 
 TorchTensor allocate(int device, std::span<const std::int64_t> shape, ScalarType dtype) {
   const Tensor dense = contiguous_like({}, shape);
-  const auto torch_dtype = torch::stable::detail::to<std::int32_t>(torch::stable::detail::from(dtype));
   AtenTensorHandle handle = nullptr;
   // This is several times quicker than torch::stable::empty, which finds its op by name.
-  const AOTITorchError error = aoti_torch_empty_strided(dense.rank, dense.shape, dense.strides, torch_dtype,
+  const AOTITorchError error = aoti_torch_empty_strided(dense.rank, dense.shape, dense.strides, code_of(dtype),
                                                         aoti_torch_device_type_cuda(), device, &handle);
   require(error == AOTI_TORCH_SUCCESS, "CUDA out of memory: PyTorch could not allocate {} {} on GPU {}",
           toString(dtype), shape, device);
@@ -112,7 +116,9 @@ Workspace allocate_workspace(int device, std::size_t bytes) {
   static const auto give_back = cuda_shim<void*>("aoti_torch_cuda_caching_allocator_raw_delete");
   void* memory = nullptr;
   if (bytes > 0) {
-    const torch::stable::accelerator::DeviceGuard guard(device);
+    // The allocator serves the current GPU, and asking which that is costs less than a guard.
+    std::optional<torch::stable::accelerator::DeviceGuard> guard;
+    if (torch::stable::accelerator::getCurrentDeviceIndex() != device) guard.emplace(device);
     require(take(bytes, &memory) == AOTI_TORCH_SUCCESS,
             "CUDA out of memory: PyTorch could not allocate a workspace of {} bytes on GPU {}", bytes, device);
   }

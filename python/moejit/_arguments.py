@@ -63,7 +63,28 @@ class LayerArguments(Settings, total=False):
     input_order: Tensor | None
 
 
+class CallTensors(TypedDict, total=False):
+    """The tensors that change with each call, besides the input and the logits. None is left out."""
+
+    ids: Tensor | None
+    weights: Tensor | None
+    residual: Tensor | None
+    token_ids: Tensor | None
+    counts: Tensor | None
+    input_scales: Tensor | None
+    out: Tensor | None
+    chosen_ids: Tensor | None
+    chosen_weights: Tensor | None
+
+
 _DTYPE_NAMES: dict[object, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def as_constant(value: object) -> object:
+    """Each value of a setting has its own kernels, so the compiler must not keep it as a symbol."""
+    if torch.compiler.is_compiling() and isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
 
 
 def describe(arguments: Mapping[str, object]) -> tuple[list[Tensor], str]:
@@ -77,8 +98,6 @@ def describe(arguments: Mapping[str, object]) -> tuple[list[Tensor], str]:
             tensors.append(value)
             signature += name + ","
             continue
-        if torch.compiler.is_compiling() and isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-            # Each value has its own kernels, so the compiler must not keep it as a symbol.
-            value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-        signature += f"{name}={_DTYPE_NAMES.get(value, value)},"
+        constant = as_constant(value)
+        signature += f"{name}={_DTYPE_NAMES.get(constant, constant)},"
     return tensors, signature

@@ -1,18 +1,23 @@
 """The fused layer, as a module and as a function. Every line here is paid for in each eager call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
+from torch.compiler import is_dynamo_compiling
+from typing_extensions import Self, Unpack
 
-from moejit._arguments import LayerArguments, describe
+from moejit._arguments import CallTensors, LayerArguments, describe
 from moejit._library import ops
 
 _layer = ops.layer.default
 _layer_out = ops.layer_out.default
+# Without their Python wrappers, which only the compiler needs
+_bare_layer = _layer.op
+_bare_plain_layer = ops.plain_layer.default.op
 
-
+_FP32_SUFFIXES = ("_scale", "_scales", "smoothing", "selection_bias")
 _NO_BACKWARD = "moejit is for inference and has no gradients; train with another implementation"
 
 
@@ -49,7 +54,7 @@ def _run(x: Tensor, tensors: list[Tensor], signature: str, outputs: list[Tensor]
                 # The compiler refuses a Function that gets one tensor twice, as when x is the residual.
                 return _WithoutBackward.apply(signature, x.view_as(x), *tensors)
     if outputs is None:
-        return _layer(x, tensors, signature)
+        return (_layer if is_dynamo_compiling() else _bare_layer)(x, tensors, signature)
     _layer_out(x, tensors, outputs, signature)
     return outputs[0]
 
@@ -64,6 +69,8 @@ class MoeLayer(torch.nn.Module):
     the process keeps for every layer of the same Spec.
     """
 
+    _buffers: dict[str, Any]
+
     def __init__(self, gate_up: Tensor, down: Tensor, **arguments: Unpack[LayerArguments]) -> None:
         super().__init__()
         named = {"gate_up": gate_up, "down": down, **arguments}
@@ -75,16 +82,22 @@ class MoeLayer(torch.nn.Module):
     def extra_repr(self) -> str:
         return self.signature.rstrip(",").replace(",", ", ")
 
-    def forward(
-        self,
-        x: Tensor,
-        logits: Tensor | None = None,
-        *,
-        out: Tensor | None = None,
-        chosen_ids: Tensor | None = None,
-        chosen_weights: Tensor | None = None,
-        **tensors: Tensor | None,
-    ) -> Tensor:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast changes the layer's dtype, and must not round scales, the selection bias or FP8 codes."""
+        exact = {
+            name: tensor.dtype
+            for name, tensor in self._buffers.items()
+            if tensor.dtype == torch.float8_e4m3fn or (tensor.dtype == torch.float32 and name.endswith(_FP32_SUFFIXES))
+        }
+        for name, dtype in exact.items():  # As integers they are moved, but not cast.
+            self._buffers[name] = self._buffers[name].view(torch.int32 if dtype == torch.float32 else torch.uint8)
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            for name, dtype in exact.items():
+                self._buffers[name] = self._buffers[name].view(dtype)
+
+    def forward(self, x: Tensor, logits: Tensor | None = None, **tensors: Unpack[CallTensors]) -> Tensor:
         """Runs `x` [T, H] on the current stream, and returns `out` or a new tensor like `x`.
 
         Give `logits` [T, experts], or else `ids` and `weights` [T, k]. The other keywords are the tensors of
@@ -92,19 +105,17 @@ class MoeLayer(torch.nn.Module):
         `chosen_weights` [T, k] receive the router's choice. `out` may be the residual but not `x`, and an 8-bit `x`
         needs it.
         """
-        inputs: list[Any] = [*self._buffers.values()]
-        signature = self.signature
-        if logits is not None:
-            inputs.append(logits)
-            signature += "logits,"
-        if tensors:
-            more, names = describe(tensors)
-            inputs += more
-            signature += names
+        buffers = self._buffers
+        # The buffers are detached, so the usual call has only two tensors to ask about gradients.
+        if logits is not None and not (tensors or is_dynamo_compiling() or x.requires_grad or logits.requires_grad):
+            if len(buffers) == 2:
+                return _bare_plain_layer(x, buffers["gate_up"], buffers["down"], logits, self.signature)
+            return _bare_layer(x, [*buffers.values(), logits], self.signature + "logits,")
+        out = tensors.pop("out", None)
+        chosen_ids, chosen_weights = tensors.pop("chosen_ids", None), tensors.pop("chosen_weights", None)
+        more, names = describe({"logits": logits, **tensors})
+        inputs, signature = [*buffers.values(), *more], self.signature + names
         if out is None and chosen_ids is None and chosen_weights is None:
-            # The buffers are detached, so the usual call has only two tensors to ask about gradients.
-            if logits is not None and not (tensors or x.requires_grad or logits.requires_grad):
-                return _layer(x, inputs, signature)
             return _run(x, inputs, signature, None)
         output = x.new_empty(x.shape) if out is None else out
         outputs, names = describe({"output": output, "chosen_ids": chosen_ids, "chosen_weights": chosen_weights})

@@ -31,6 +31,7 @@ for _name in (
 
 
 @torch.library.register_fake("moejit::layer")
+@torch.library.register_fake("moejit::plain_layer")
 def _like_input(x: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape)
 

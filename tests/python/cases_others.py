@@ -24,6 +24,15 @@ def layer():
 
 
 @case()
+def plain_layer():
+    x, gate_up, down, *_ = random_experts()
+    logits = torch.randn(TOKENS, EXPERTS)
+    weights, ids = plain.top_k(logits.double().softmax(-1), logits, TOP_K)
+    output = Written(plain.experts_sum(x, gate_up, down, plain.normalised(weights), ids), BF16)
+    return Case(ops.plain_layer.default, (x, gate_up, down, logits, f"gate_up,down,top_k={TOP_K}"), (output,))
+
+
+@case()
 def layer_out():
     x, gate_up, down, *_ = random_experts()
     logits = torch.randn(TOKENS, EXPERTS)

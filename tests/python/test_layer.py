@@ -191,13 +191,25 @@ def test_both_forms_trace_whole(dynamic):
 def test_an_exported_layer_holds_its_signature():
     x, gate_up, down, *_ = on("meta", *random_experts())
     program = torch.export.export(moejit.MoeLayer(gate_up, down, top_k=TOP_K), (x, x.new_empty(TOKENS, EXPERTS)))
-    assert "gate_up,down,top_k=2,logits" in program.graph_module.code
+    assert "gate_up,down,top_k=2" in program.graph_module.code
 
 
 def test_a_layer_shares_its_weights():
     _, gate_up, down, *_ = random_experts()
     state = moejit.MoeLayer(torch.nn.Parameter(gate_up), down, top_k=TOP_K, down_bias=None).state_dict()
     assert {name: x.data_ptr() for name, x in state.items()} == {"gate_up": gate_up.data_ptr(), "down": down.data_ptr()}
+
+
+def test_a_cast_rounds_no_scale_code_or_selection_bias():
+    _, gate_up, down, *_ = random_experts()
+    (gate_up, first, _), (down, second, _) = (plain.quantise(matrix, torch.float8_e4m3fn) for matrix in (gate_up, down))
+    exact = {"gate_up": gate_up, "down": down, "gate_up_scales": first, "down_scales": second}
+    exact |= {"input_scale": torch.tensor(0.1), "selection_bias": 5 + torch.randn(EXPERTS) / 100}
+    layer = moejit.MoeLayer(**exact, weights="fp8_channel", down_bias=torch.ones(EXPERTS, HIDDEN))
+    state = torch.nn.Sequential(layer).bfloat16()[0].state_dict()
+    assert state.pop("down_bias").dtype == torch.bfloat16
+    torch.testing.assert_close(state, exact, rtol=0, atol=0)
+    assert all(tensor.is_meta for tensor in layer.to("meta", torch.float16).buffers())
 
 
 def test_gradients_are_a_clear_error():
