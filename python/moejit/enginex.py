@@ -29,6 +29,8 @@ def moe_fused_kernel(
 
     `override_config` holds another kernel's tile sizes, and is not used.
     """
+    if inplace and hidden_states.element_size() == 1:
+        raise ValueError(f"hidden_states is {hidden_states.dtype}, which cannot hold the result; pass inplace=False")
     scales = (w1_scale, w2_scale, a1_scale, a2_scale)
     output = ops.enginex_fused_experts(
         hidden_states, w1, w2, topk_weights, topk_ids, use_fp8_w8a8, use_int8_w8a16, *scales

@@ -7,7 +7,7 @@ import torch
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH, build
 from cases_others import random_experts
 from cases_vllm import UINT4
-from moejit import enginex, ixformer
+from moejit import enginex, ixformer, vllm_ops
 
 
 def five_stages(x, gate_up, down, logits, start, end):
@@ -71,6 +71,33 @@ def test_enginex_honours_inplace(inplace):
     result = enginex.moe_fused_kernel(x, *others, inplace, {"BLOCK_SIZE_M": 16})
     plain.assert_rows_close(result, case.returns[0].expected)
     assert result is x if inplace else torch.equal(x.cpu(), case.arguments[0])
+
+
+def test_enginex_does_not_round_its_result_into_an_8_bit_input():
+    x, *others = build("enginex_fused_experts-bf16").arguments_on("meta")[:5]
+    with pytest.raises(ValueError, match="pass inplace=False"):
+        enginex.moe_fused_kernel(x.to(torch.float8_e4m3fn), *others)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "grouped_topk-logits",
+        "grouped_topk-with_sums",
+        "moe_wna16_marlin_gemm-bias",
+        "moe_wna16_marlin_gemm_on_floats-fp8",
+    ],
+)
+def test_each_form_is_found_without_printing_a_tensor(name, monkeypatch):
+    """Printing one waits for the GPU, and so cannot be captured."""
+    case, printed = build(name), []
+    monkeypatch.setattr(torch.Tensor, "__repr__", lambda tensor: printed.append(tensor.shape) or "")
+    function, arguments = getattr(vllm_ops, case.op.overloadpacket.__name__), case.arguments_on("meta")
+    function(*arguments)
+    function(**{parameter.name: value for parameter, value in zip(case.op._schema.arguments, arguments)})
+    torch.compiler.reset()
+    torch.compile(function, fullgraph=True, backend="eager")(*arguments)
+    assert not printed
 
 
 @pytest.mark.gpu
