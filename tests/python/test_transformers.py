@@ -154,6 +154,15 @@ def test_a_changed_activation_is_seen():
     assert activation_of(experts)["activation"] == "geglu_tanh"
 
 
+def test_parts_without_parameters_are_refused_too():
+    with_buffer, with_norm = mixtral_experts("meta"), mixtral_experts("meta")
+    with_buffer.register_buffer("output_scale", torch.ones(E))
+    with_norm.has_post_expert_norm = True
+    for experts, part in ((with_buffer, "output_scale"), (with_norm, "norm after each expert")):
+        with pytest.raises(NotImplementedError, match=f"nothing like its {part}"):
+            experts(*routed(3, "meta"))
+
+
 def test_fp32_and_cpu_weights_are_refused():
     with pytest.raises(NotImplementedError, match="weights are torch.float32, not bfloat16"):
         mixtral_experts("meta").float()(*routed(3, "meta"))
@@ -167,9 +176,8 @@ def test_only_asking_for_gradients_is_an_error():
         output.sum().backward()
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-@torch.no_grad()
-def test_one_compiled_graph_tells_layers_apart(device):
+def compiled_caller():
+    """A compiled function that calls any experts module, and the list of its graphs."""
     torch.compiler.reset()
     graphs = []
     run = torch.compile(
@@ -177,6 +185,38 @@ def test_one_compiled_graph_tells_layers_apart(device):
         fullgraph=True,
         backend=lambda graph, _: graphs.append(graph) or graph,
     )
+    return run, graphs
+
+
+@pytest.mark.parametrize("called_before", [False, True])
+@torch.no_grad()
+def test_a_changed_activation_is_seen_by_a_compiled_call(called_before):
+    (run, graphs), arguments = compiled_caller(), routed(3, "meta")
+    experts = make_experts("transformers.models.deepseek_v4.modeling_deepseek_v4", "DeepseekV4Experts", "meta")
+    for limit in (7.0, 2.0, 3.0):
+        experts.limit = limit
+        if called_before:
+            experts(*arguments)
+        run(experts, *arguments)
+        assert f"activation_limit={limit}" in graphs[-1].code
+    experts.act_fn = torch.nn.ReLU()
+    with pytest.raises(Exception, match="is none of moejit's"):
+        run(experts, *arguments)
+
+
+@torch.no_grad()
+def test_equal_layers_share_a_graph_after_one_call():
+    (run, graphs), arguments = compiled_caller(), routed(3, "meta")
+    for experts in [mixtral_experts("meta") for _ in range(3)]:
+        experts(*arguments)
+        run(experts, *arguments)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_one_compiled_graph_tells_layers_apart(device):
+    run, graphs = compiled_caller()
     arguments = routed(19, device)
     for limit in (7.0, 2.0):
         experts = make_experts("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts", device)

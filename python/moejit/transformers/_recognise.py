@@ -6,13 +6,12 @@ Names cannot tell: gpt-oss's config says "silu", and `FP8Experts._apply_gate` ga
 import ctypes
 from collections.abc import Iterator
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, relu, silu
 
-from moejit import LayerArguments
+from moejit._arguments import LayerArguments, as_constant
 
 _PARAMETERS = {
     projection + suffix
@@ -20,8 +19,6 @@ _PARAMETERS = {
     for suffix in ("", "_bias", "_scale_inv", "_activation_scale")
 }
 _CHILDREN = {"act_fn", "parametrizations"}
-
-_found: WeakKeyDictionary[nn.Module, dict[object, LayerArguments]] = WeakKeyDictionary()
 
 
 def refusal(module: nn.Module, reason: str) -> NotImplementedError:
@@ -65,6 +62,9 @@ def _recognise(module: nn.Module, limit: float | None, alpha: float | None) -> L
     unread += [
         name for name, _ in module.named_parameters() if name.split(".")[0] not in _PARAMETERS | {"parametrizations"}
     ]
+    unread += [name for name, _ in module.named_buffers(recurse=False) if name not in _PARAMETERS]
+    if getattr(module, "has_post_expert_norm", False):
+        unread.append("norm after each expert")
     if unread:
         raise refusal(module, f"moejit has nothing like its {unread[0]}")
     down = module.down_proj
@@ -89,17 +89,22 @@ def _first_of(module: nn.Module, name: str, other: str) -> float | None:
 
 
 @torch.compiler.assume_constant_result
-def _remembered(address: int) -> tuple[tuple[str, Any], ...]:
-    # torch.compile runs this while it traces. It can pass only constants, and guards on a module whose id was taken.
-    module = ctypes.cast(address, ctypes.py_object).value
-    limit, alpha = _first_of(module, "limit", "swiglu_limit"), _first_of(module, "alpha", "swiglu_alpha")
-    key = getattr(module, "act_fn", None), limit, alpha
-    known = _found.setdefault(module, {})
-    if key not in known:
-        known[key] = _recognise(module, limit, alpha)
-    return tuple(known[key].items())
+def _recognise_while_tracing(address: int, _act_fn_type: str, limit: Any, alpha: Any) -> tuple[tuple[str, Any], ...]:
+    # torch.compile can pass only constants. It guards on each, and on a module whose id was taken.
+    return tuple(_recognise(ctypes.cast(address, ctypes.py_object).value, limit, alpha).items())
 
 
 def activation_of(module: nn.Module) -> LayerArguments:
     """The settings under which a Spec computes what lies between the module's two projections, or else a refusal."""
-    return cast(LayerArguments, dict(_remembered(id(module))))
+    act_fn = getattr(module, "act_fn", None)
+    limit, alpha = _first_of(module, "limit", "swiglu_limit"), _first_of(module, "alpha", "swiglu_alpha")
+    # Kept on the module, where torch.compile guards on its values, so that equal layers share one graph.
+    known = getattr(module, "_moejit_activation", None)
+    if known is not None and known[0] is act_fn and known[1:3] == (limit, alpha):
+        return known[3].copy()
+    if torch.compiler.is_dynamo_compiling():
+        found = _recognise_while_tracing(id(module), type(act_fn).__name__, as_constant(limit), as_constant(alpha))
+        return cast(LayerArguments, dict(found))
+    settings = _recognise(module, limit, alpha)
+    module._moejit_activation = act_fn, limit, alpha, settings
+    return settings.copy()
