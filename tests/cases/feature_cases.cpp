@@ -51,6 +51,13 @@ void check_ties(const Layer& layer) {
   layer.check(call);
 }
 
+/// Engines switch experts off with a logit of minus infinity.
+void check_masked_experts(const Layer& layer) {
+  Call call = layer.call(3, {.seed = 6});
+  call.logits.fill([&](int row, int id) { return (row + id) % 3 == 0 ? -INFINITY : call.logits.get(row, id); });
+  layer.check(call);
+}
+
 void check_wild_hash_ids(const Layer& layer) {
   Call call = layer.call(8, {.seed = 5, .integers = DType::int64});
   const std::array<double, 4> token_ids{-1, 0x1p32, 1, static_cast<double>(call.hash_table.rows)};
@@ -65,6 +72,7 @@ void check_features(const Layer& layer) {
   layer.check(layer.call(feature_tokens, {.gain = gain_that_clamps(layer)}));
   layer.check(layer.call(3, {.seed = 1, .floats = DType::fp16, .supplied_ids = true, .residual = true}));
   check_ties(layer);
+  check_masked_experts(layer);
   check_bad_rows_harm_only_themselves(layer);
   if (layer.program.spec.hash_routing) check_wild_hash_ids(layer);
 }

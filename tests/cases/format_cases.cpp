@@ -59,6 +59,27 @@ void check_format(const Layer& layer) {
   layer.check(layer.call(1, {.seed = 1, .padded = true, .residual = true, .tiny_weights = true}));
 }
 
+/// A block of zeros has the scale 0, which has no reciprocal. Padding rows are such.
+void check_zero_rows_and_blocks(const Layer& layer) {
+  Call call = layer.call(4);
+  call.input.set_row(0, {0});
+  for (int k = 0; k < device::scale_block; ++k) call.input.set(1, k, 0);
+  layer.check(call);
+}
+
+/// A symmetric quantiser may negate a group's scale to use the lowest code, and a dead group has the scale 0.
+void check_scales_of_any_sign(const Layer& layer) {
+  Call call = layer.call(2);
+  for (const Gemm gemm : {Gemm::gate_up, Gemm::down}) {
+    set_weights(
+        call, gemm, [](const Position& at) { return static_cast<int>(bits_at(at, 1) % 16) - 8; },
+        [](const Position& at) {
+          return std::array{-0x1p-5, 0.0, 0x1p-6}[bits_at(at, 2) % 3];
+        });
+  }
+  layer.check(call);
+}
+
 /// 448 x 448 + 16383 is 217,087, where an accumulator of 14 bits would lose every 1.
 void check_ones_beside_a_large_product(const Layer& layer) {
   Call call = layer.call(1, {.supplied_ids = true});
@@ -156,7 +177,10 @@ void add_cases_of_every_format(Table& table) {
     if (!table.is_sample || format == WeightFormat::fp8_block || format == WeightFormat::mxfp4) {
       table.add("StaleBuffers", spec, format_tokens, each_family, check_bits_ignore_stale_buffers);
     }
+    if (codegen::packing_of(spec).is_integer())
+      table.add("ScalesOfAnySign", spec, format_tokens, each_family, check_scales_of_any_sign);
     if (!codegen::is_bytewise(spec)) continue;
+    table.add("ZeroRowsAndBlocks", spec, format_tokens, {wgmma}, check_zero_rows_and_blocks);
     spec.activation = Activation::swiglu;
     spec.activation_limit = Spec{}.activation_limit;
     table.cases.push_back(
