@@ -281,15 +281,20 @@ static inline moejit_stats moejit_default_stats(void) {
 
 #undef MOEJIT_ZEROED
 
-/* Describes a row-major tensor without gaps. */
+/* Describes a row-major tensor without gaps. It has no cast, since any would warn under some users' flags. */
 static inline moejit_tensor moejit_contiguous(const void* data, int32_t dtype, int32_t device, int32_t rank,
                                               const int64_t* shape) {
-  moejit_tensor tensor = {(void*)data, dtype, device, rank, {0}, {0}};
-  uint64_t stride = 1;
+  moejit_tensor tensor;
+  int64_t stride = 1;
+  memset(&tensor, 0, sizeof tensor);
+  memcpy(&tensor.data, &data, sizeof data);
+  tensor.dtype = dtype;
+  tensor.device = device;
+  tensor.rank = rank;
   for (int32_t axis = rank <= MOEJIT_MAX_RANK ? rank : 0; axis-- > 0;) {
     tensor.shape[axis] = shape[axis];
-    tensor.strides[axis] = (int64_t)stride;
-    stride *= (uint64_t)shape[axis];
+    tensor.strides[axis] = stride;
+    __builtin_mul_overflow(stride, shape[axis], &stride); /* A shape so large is refused by the call that gets it */
   }
   return tensor;
 }
