@@ -1,4 +1,4 @@
-moejit_module(api SOURCES prepare.cpp USES moejit_ops moejit_tuning moejit_runtime)
+moejit_module(api SOURCES cache_builder.cpp prepare.cpp USES moejit_ops moejit_tuning moejit_runtime)
 
 add_library(moejit SHARED c_abi.cpp import_abi.cpp ops_abi.cpp)
 add_library(moejit::moejit ALIAS moejit)

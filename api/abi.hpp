@@ -10,6 +10,7 @@
 #include "moejit/moejit.hpp"
 #include "runtime/device.hpp"
 #include "runtime/settings.hpp"
+#include "runtime/spec_text.hpp"
 #include "tuning/choose.hpp"
 
 namespace moejit::api {

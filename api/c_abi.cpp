@@ -1,9 +1,9 @@
-// The exported functions. Each checks the caller's structs, and turns any exception into a status.
+// The exported functions of moejit.h.
 #include <cstddef>
 #include <cstring>
 
 #include "api/abi.hpp"
-#include "api/prepare.hpp"
+#include "api/cache_builder.hpp"
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
 #include "moejit/moejit.hpp"
@@ -98,7 +98,9 @@ moejit_status moejit_build_cache(const moejit_spec* spec, const moejit_options* 
   return guarded([&] {
     const Request request(spec, options);
     const codegen::Target target = codegen::parse_target(not_null(arch, "arch"), request.options.portable != 0);
-    const api::Stats built = api::build_cache(request.spec, request.options.max_tokens, target, request.settings);
+    CacheBuilder builder(request.settings);
+    builder.add_plan(request.spec, request.options.max_tokens, target);
+    const api::Stats built = builder.build();
     if (stats != nullptr) write(built, stats);
   });
 }

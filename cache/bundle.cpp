@@ -91,11 +91,12 @@ class TarReader {
     Member member{name != nullptr ? name : "", {}};
     if (archive_entry_filetype(header) != AE_IFREG || archive_entry_hardlink(header) != nullptr ||
         archive_entry_sparse_count(header) != 0) {
-      refuse_damaged(fmt::format("{:?} is not a plain file", member.name));
+      refuse_damaged(quoted_name(member.name) + " is not a plain file");
     }
     const la_int64_t size = archive_entry_size(header);
     if (size < 0 || std::cmp_greater(size, max_file_bytes)) {
-      refuse("{:?} has {} bytes, and a file in a cache may have at most {}", member.name, size, max_file_bytes);
+      refuse("{} has {} bytes, and a file in a cache may have at most {}", quoted_name(member.name), size,
+             max_file_bytes);
     }
     member.bytes.resize(static_cast<std::size_t>(size));
     if (archive_read_data(tar_.get(), member.bytes.data(), member.bytes.size()) != size) check(ARCHIVE_FATAL);
@@ -126,6 +127,15 @@ class TarReader {
 };
 
 }  // namespace
+
+std::string quoted_name(std::string_view name) {
+  std::string text = "\"";
+  for (const unsigned char byte : name) {
+    const bool is_plain = byte >= ' ' && byte <= '~' && byte != '"' && byte != '\\';
+    text += is_plain ? std::string(1, static_cast<char>(byte)) : fmt::format("\\x{:02x}", byte);
+  }
+  return text + '"';
+}
 
 std::string pack_bundle(const Files& files) {
   std::uint64_t total = 32 * member_overhead;  // The manifest, and the archive's end
@@ -182,7 +192,7 @@ Files read_bundle(const std::filesystem::path& path, const CheckFile& check) {
     check_count(files.size() + 1);
     check(member->name, member->bytes);
     if (!files.try_emplace(member->name, std::move(member->bytes)).second) {
-      refuse_damaged(fmt::format("it has {:?} twice", member->name));
+      refuse_damaged(fmt::format("it has {} twice", quoted_name(member->name)));
     }
   }
   if (manifest->bytes != manifest_of(files)) refuse_damaged("its files do not match its checksum");

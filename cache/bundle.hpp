@@ -18,6 +18,9 @@ inline constexpr std::size_t max_bundle_files = 200'000;
 /// Contents by name.
 using Files = std::map<std::string, std::string>;
 
+/// For a message: a member's name may hold any bytes, which must not reach a terminal.
+[[nodiscard]] std::string quoted_name(std::string_view name);
+
 /// Equal files give equal bytes: no time, owner or path of this machine is in them.
 [[nodiscard]] std::string pack_bundle(const Files& files);
 

@@ -29,7 +29,7 @@ struct OpenedEntry {
 };
 [[nodiscard]] OpenedEntry open_entry(std::string_view key, std::string_view bytes);
 
-/// Such as "it is damaged".
+/// Such as "it is cut short or altered".
 [[nodiscard]] std::string_view describe(EntryState state);
 
 }  // namespace moejit::cache

@@ -25,7 +25,7 @@ struct Store::Usage {
   std::future<std::uint64_t> measuring;
   std::mutex mutex;  // Guards what follows, and taking the measure
   std::uint64_t total = 0;
-  std::uint64_t own = 0;
+  std::uint64_t own = 0;  // What this Store has added
 };
 
 Store::Store(Layers layers, Log log)
@@ -34,7 +34,8 @@ Store::Store(Layers layers, Log log)
 Store::~Store() = default;
 
 bool Store::trusts_writable() const {
-  if (layers_.writable.empty() || !layers_.must_be_private) return !layers_.writable.empty();
+  if (layers_.writable.empty()) return false;
+  if (!layers_.must_be_private) return true;
   struct stat status {};
   if (::stat(layers_.writable.c_str(), &status) != 0) return false;
   const bool owner_is_trusted = status.st_uid == ::geteuid() || status.st_uid == 0;

@@ -8,7 +8,6 @@
 #include "runtime/plan.hpp"
 #include "tuning/check.hpp"
 #include "tuning/choose.hpp"
-#include "tuning/contest.hpp"
 #include "tuning/timing.hpp"
 
 namespace moejit::cli {
@@ -58,9 +57,7 @@ void choose_programs(const Gpu& gpu, runtime::Compiler& compiler, const NamedCon
     }
     return;
   }
-  const tuning::Search search = gpu.settings.tune ? tuning::Search::if_unrecorded : tuning::Search::never;
-  const tuning::Choices choices =
-      tuning::choose_configs(gpu.device, compiler, layer.spec, layer.max_tokens, search, gpu.settings.tune_seconds);
+  const tuning::Choices choices = tuning::choose_configs(gpu.device, compiler, layer.spec, layer.max_tokens);
   const auto programs = runtime::generate_ranges(layer.spec, target, layer.max_tokens, choices.configs);
   if (choices.searched > 0) compiler.cubins(runtime::sources_of(programs));
   for (Job& job : layer.jobs) {
@@ -99,19 +96,13 @@ double ratio_in_turns(const tuning::TimedGraph& graph, const tuning::TimedGraph&
     const std::array times{time_of(plain), time_of(graph), time_of(graph), time_of(plain)};
     ratio = (times[1] + times[2]) / (times[0] + times[3]);
   }
-  std::ranges::sort(ratios);
-  return ratios[ratios.size() / 2];
+  return tuning::median(ratios);
 }
 
 /// A layer's random tensors, and their right results.
 struct Data {
   Data(const BenchOptions& options, const tuning::Probe& probe, const Spec& spec, const std::vector<int>& token_counts)
-      : problem(probe, spec,
-                tuning::ProblemOptions{.max_tokens = std::ranges::max(token_counts),
-                                       .timed = true,
-                                       .skewed = options.skew,
-                                       .block_rows = options.block_rows,
-                                       .choices = options.choices}),
+      : problem(probe, spec, problem_options(options.routing, std::ranges::max(token_counts), /*timed=*/true)),
         checker(problem, token_counts, tuning::quick_check) {}
 
   tuning::Problem problem;
@@ -127,7 +118,8 @@ struct Bench {
   bool all_right = true;
 
   [[nodiscard]] runtime::LoadedProgram load(const codegen::Program& program) const {
-    return tuning::load_attempt(gpu.device, program, compiler.attempt(runtime::sources_of({&program, 1})));
+    const auto cubins = runtime::cubins_of(compiler.attempt(runtime::sources_of({&program, 1})));
+    return runtime::KernelCache().load(gpu.device, program, cubins);
   }
 
   void measure(Data& data, int tokens, const codegen::Program& program, const tuning::TimedGraph* plain,
@@ -202,7 +194,7 @@ int bench(const BenchOptions& options) {
   const tuning::Probe probe = gpu.make_probe();
 
   // One pass on all cores, so that nothing compiles while the GPU is timed.
-  std::vector<std::vector<Layer>> layers;
+  std::vector<std::vector<Layer>> layers;  // The plain ones, and then each variant's
   std::vector<codegen::Program> programs;
   for (const std::vector<SuiteRow>& rows : versions) {
     for (Layer& layer : layers.emplace_back(group(rows, versions.front()))) {
@@ -213,8 +205,8 @@ int bench(const BenchOptions& options) {
   compiler.attempt(runtime::sources_of(programs));
 
   using Format = BenchReport::Format;
-  const Format plain = options.csv ? Format::csv : Format::table;
-  BenchReport report(options.json ? Format::json : plain, gpu.device.name);
+  const Format unless_json = options.csv ? Format::csv : Format::table;
+  BenchReport report(options.json ? Format::json : unless_json, gpu.device.name);
   Bench bench{options, gpu, compiler, probe, report};
   for (std::size_t i = 0; i < layers.front().size(); ++i) {
     const std::unique_ptr<Data> data = bench.time_layer(layers.front()[i]);

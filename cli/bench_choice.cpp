@@ -1,12 +1,9 @@
 #include "cli/bench_choice.hpp"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <sstream>
 
 #include "cli/csv.hpp"
-#include "cli/gpu.hpp"
 #include "codegen/choice.hpp"
 #include "codegen/spec.hpp"
 
@@ -14,7 +11,7 @@ namespace moejit::cli {
 namespace {
 
 bool same_name(const std::string& one, std::string_view other) {
-  return ::strcasecmp(one.c_str(), std::string(other).c_str()) == 0;
+  return models::lower_case(one) == models::lower_case(std::string(other));
 }
 
 std::vector<SuiteRow> model_rows(const BenchOptions& options) {
@@ -66,7 +63,7 @@ std::vector<SuiteRow> suite_rows(const BenchOptions& options) {
     if (dtype) row.spec.dtype = codegen::parse_name<DType>("--dtype", dtype.mapped());
     codegen::check_spec(row.spec);
     // The recorded figures are for uniform routing.
-    if (options.skew) row.best_peer_us.reset();
+    if (options.routing.skewed) row.best_peer_us.reset();
   }
   return rows;
 }

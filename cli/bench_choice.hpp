@@ -5,13 +5,12 @@
 #include <vector>
 
 #include "cli/bench_suite.hpp"
-#include "cli/gpu_commands.hpp"
+#include "cli/commands.hpp"
 #include "codegen/source.hpp"
 
 namespace moejit::cli {
 
-/// From the suite or the model. Never empty.
-/// First as they are, then for each `--variant`.
+/// The suite's or the model's rows, which are never none: first as they are, and then for each `--variant`.
 [[nodiscard]] std::vector<std::vector<SuiteRow>> choose_rows(const BenchOptions& options);
 
 /// The values of `--config`, with each @FILE read. An empty one stands for a row's default.

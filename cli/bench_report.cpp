@@ -1,16 +1,15 @@
 #include "cli/bench_report.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/csv.hpp"
-#include "cli/options.hpp"
+#include "cli/output.hpp"
 #include "codegen/names.hpp"
 
 namespace moejit::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr auto table_columns = "{:<18} {:<9} {:>6} {:>9} {:>9} {:>9} {:>7} {:>7}  {}\n";
 
@@ -67,28 +66,13 @@ void print_csv(const Json& cells, bool with_header) {
   fmt::print("{}\n", fmt::join(values, ","));
 }
 
-struct GeometricMean {
+std::optional<double> geometric_mean(const std::vector<double>& values) {
   double log_sum = 0;
-  int count = 0;
-
-  void add(std::optional<double> value) {
-    log_sum += std::log(value.value_or(1));
-    count += value ? 1 : 0;
-  }
-  [[nodiscard]] std::optional<double> value() const {
-    return count > 0 ? std::optional(std::exp(log_sum / count)) : std::nullopt;
-  }
-};
+  for (const double value : values) log_sum += std::log(value);
+  return values.empty() ? std::nullopt : std::optional(std::exp(log_sum / static_cast<double>(values.size())));
+}
 
 }  // namespace
-
-std::string csv_text(std::string text) {
-  if (text.find_first_of("=+-@\t\r") == 0) text.insert(0, "'");
-  if (text.find_first_of(",;\"\t\r\n") == std::string::npos) return text;
-  std::string quoted = "\"";
-  for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted + '"';
-}
 
 BenchReport::BenchReport(Format format, std::string gpu)
     : format_(format), gpu_(std::move(gpu)), table_(format == Format::table ? stdout : stderr) {
@@ -116,24 +100,23 @@ void BenchReport::finish() const {
     if (fastest.empty() || fastest.back()->row != line.row) fastest.push_back(&line);
     if (line.measurement.time_us < fastest.back()->measurement.time_us) fastest.back() = &line;
   }
-  GeometricMean time_us;
-  GeometricMean over_read;
-  GeometricMean over_peer;
-  std::optional<double> least_speedup;
+  std::vector<double> times;
+  std::vector<double> over_read;
+  std::vector<double> speedups;
   for (const Line* line : fastest) {
     const Measurement& measurement = line->measurement;
-    const std::optional<double> ratio = speedup(*line->row, measurement);
-    time_us.add(measurement.time_us);
-    if (measurement.time_us && measurement.read_us) over_read.add(*measurement.time_us / *measurement.read_us);
-    over_peer.add(ratio);
-    if (ratio) least_speedup = std::min(*ratio, least_speedup.value_or(*ratio));
+    if (!measurement.time_us) continue;
+    times.push_back(*measurement.time_us);
+    if (measurement.read_us) over_read.push_back(*measurement.time_us / *measurement.read_us);
+    if (const auto ratio = speedup(*line->row, measurement)) speedups.push_back(*ratio);
   }
+  const auto least_speedup = speedups.empty() ? std::nullopt : std::optional(std::ranges::min(speedups));
 
   fmt::print(table_, "Geometric means over the {} rows with a right result: {} us, {} x the read limit\n",
-             fastest.size(), fixed(time_us.value(), 2), fixed(over_read.value(), 3));
-  if (over_peer.count > 0) {
-    fmt::print(table_, "best_peer_us / time_us over {} rows: geometric mean {}, least {}\n", over_peer.count,
-               fixed(over_peer.value(), 3), fixed(least_speedup, 3));
+             fastest.size(), fixed(geometric_mean(times), 2), fixed(geometric_mean(over_read), 3));
+  if (!speedups.empty()) {
+    fmt::print(table_, "best_peer_us / time_us over {} rows: geometric mean {}, least {}\n", speedups.size(),
+               fixed(geometric_mean(speedups), 3), fixed(least_speedup, 3));
   }
   if (format_ != Format::json) return;
   Json rows = Json::array();
@@ -142,9 +125,9 @@ void BenchReport::finish() const {
               {"rows", rows},
               {"geometric_means",
                {{"rows", fastest.size()},
-                {"time_us", number(time_us.value(), 2)},
-                {"time_over_read", number(over_read.value(), 3)},
-                {"speedup", number(over_peer.value(), 3)}}},
+                {"time_us", number(geometric_mean(times), 2)},
+                {"time_over_read", number(geometric_mean(over_read), 3)},
+                {"speedup", number(geometric_mean(speedups), 3)}}},
               {"least_speedup", number(least_speedup, 3)}});
 }
 

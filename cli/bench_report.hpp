@@ -22,9 +22,6 @@ struct Measurement {
   std::string steps{};                 ///< What each launch adds to the time
 };
 
-/// A text cell that a spreadsheet reads back as the same text, and never as a formula.
-[[nodiscard]] std::string csv_text(std::string text);
-
 /// Prints each line as it comes. With CSV or JSON on standard output, the table goes to standard error.
 class BenchReport {
  public:

@@ -7,6 +7,7 @@
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
 #include "models/model.hpp"
+#include "runtime/tensor_check.hpp"
 
 namespace moejit::cli {
 namespace {
@@ -68,11 +69,7 @@ SuiteRow read_row(const Cells& names, const Cells& cells) {
               .intermediate = whole("intermediate")};
   set_weights(row.spec, "weights", named["weights"]);
   codegen::check_spec(row.spec);
-  row.tokens = whole("tokens");
-  if (row.tokens < 1 || row.tokens > codegen::max_plan_tokens) {
-    throw Failure(Fault::invalid_argument, "tokens is {}; it must be from 1 to {}", row.tokens,
-                  codegen::max_plan_tokens);
-  }
+  row.tokens = runtime::within("tokens", whole("tokens"), 1, codegen::max_plan_tokens);
   row.distinct_experts = figure("distinct_experts");
   row.best_peer_us = figure("best_peer_us");
   return row;

@@ -1,11 +1,13 @@
 #include <nlohmann/json.hpp>
 
-#include "api/prepare.hpp"
+#include "api/cache_builder.hpp"
 #include "cli/cache_files.hpp"
+#include "cli/commands.hpp"
 #include "cli/compile_processes.hpp"
 #include "codegen/spec.hpp"
 #include "importing/format.hpp"
 #include "ops/sources.hpp"
+#include "runtime/spec_text.hpp"
 #include "tuning/probe.hpp"
 #include "tuning/record_file.hpp"
 
@@ -54,7 +56,7 @@ std::vector<RecordedPlan> recorded_plans(const cache::Files& files, int max_toke
     if (is_kernel_name(name)) continue;
     const tuning::RecordSubject record = tuning::check_record(bytes);
     if (const auto reason = record.spec ? models::why_refused(*record.spec) : "it is a later release's") {
-      fmt::print(stderr, "moejit: warning: not building the layer of {}: {}\n", name, *reason);
+      warn("not building the layer of {}: {}", name, *reason);
       continue;
     }
     const RecordedPlan first{*record.spec, record.target, max_tokens};
@@ -88,10 +90,34 @@ Targets targets_of(const BuildOptions& options, const std::vector<RecordedPlan>&
   return targets;
 }
 
+void print_build_report(const BuildOptions& options, const runtime::Settings& settings, const Targets& targets,
+                        std::size_t specs, const api::Stats& stats) {
+  std::vector<std::string> architectures;
+  for (const codegen::Target& target : targets) architectures.push_back(target.arch());
+  const std::string arch = fmt::to_string(fmt::join(architectures, ","));
+  const std::vector<std::string>& names = options.models.model.names;
+  const std::string name = names.empty() ? "custom" : fmt::to_string(fmt::join(names, ","));
+  const std::string cache = settings.cache.writable;
+  if (options.json) {
+    print_json({{"model", name},
+                {"arch", arch},
+                {"max_tokens", options.models.max_tokens},
+                {"specs", specs},
+                {"cache", cache},
+                {"compiled", stats.compiled},
+                {"cached", stats.cached},
+                {"seconds", stats.seconds}});
+  } else {
+    fmt::print("{} for {}, up to {} tokens: {} kernels compiled, {} already cached, in {:.2f} s\n", name, arch,
+               options.models.max_tokens, stats.compiled, stats.cached, stats.seconds);
+    if (!cache.empty() && !settings.no_compile) fmt::print("Cache: {}\n", cache);
+  }
+}
+
 }  // namespace
 
 int build(const BuildOptions& options) {
-  runtime::Settings settings = cache_settings(options.kernels);
+  runtime::Settings settings = settings_of(options.kernels);
   std::optional<CompileProcesses> compilers;
   if (!settings.no_compile) compilers.emplace(settings).serve(settings);
   cache::Files records;
@@ -99,13 +125,13 @@ int build(const BuildOptions& options) {
   const std::vector<RecordedPlan> recorded = recorded_plans(records, options.models.max_tokens);
   const Targets targets = targets_of(options, recorded);
   const ModelOptions& model = options.models.model;
-  const bool names_layers = !model.names.empty() || !model.fields.empty() || recorded.empty();
+  const bool records_alone = !recorded.empty() && model.names.empty() && model.fields.empty();
 
   api::CacheBuilder builder(settings);
   std::vector<NamedSpec> layers;
   if (!options.op.empty()) {
     add_one_op(builder, options, targets);
-  } else if (names_layers) {
+  } else if (!records_alone) {
     layers = distinct_layers(options.models);
   }
   for (const RecordedPlan& plan : recorded) {
@@ -126,27 +152,7 @@ int build(const BuildOptions& options) {
       if (!options.no_extras) add_extras(builder, layer, target);
     }
   }
-  const api::Stats stats = builder.build();
-
-  std::vector<std::string> architectures;
-  for (const codegen::Target& target : targets) architectures.push_back(target.arch());
-  const std::string arch = fmt::to_string(fmt::join(architectures, ","));
-  const std::string name = model.names.empty() ? "custom" : fmt::to_string(fmt::join(model.names, ","));
-  const std::string cache = settings.cache.writable;
-  if (options.json) {
-    print_json({{"model", name},
-                {"arch", arch},
-                {"max_tokens", options.models.max_tokens},
-                {"specs", specs.size()},
-                {"cache", cache},
-                {"compiled", stats.compiled},
-                {"cached", stats.cached},
-                {"seconds", stats.seconds}});
-  } else {
-    fmt::print("{} for {}, up to {} tokens: {} kernels compiled, {} already cached, in {:.2f} s\n", name, arch,
-               options.models.max_tokens, stats.compiled, stats.cached, stats.seconds);
-    if (!cache.empty() && !settings.no_compile) fmt::print("Cache: {}\n", cache);
-  }
+  print_build_report(options, settings, targets, specs.size(), builder.build());
   return 0;
 }
 

@@ -1,12 +1,12 @@
-#include "cli/cache.hpp"
-
 #include <nlohmann/json.hpp>
 
 #include "cache/entry.hpp"
 #include "cache/file.hpp"
 #include "cli/cache_files.hpp"
+#include "cli/commands.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/driver.hpp"
+#include "runtime/spec_text.hpp"
 #include "runtime/stored_kernel.hpp"
 #include "tuning/record_file.hpp"
 
@@ -14,7 +14,6 @@ namespace moejit::cli {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
 
 struct CacheFault {
   fs::path file;
@@ -47,7 +46,7 @@ void require_folder(const fs::path& folder) {
 }
 
 std::vector<fs::path> layers_to_read(const CacheOptions& options) {
-  const runtime::Settings settings = cache_settings({.cache = options.cache});
+  const runtime::Settings settings = settings_of({.cache = options.cache});
   std::vector<fs::path> folders = cache::Store(settings.cache, settings.log).folders();
   // Beside read-only layers, the environment's writable one may be yet to be made.
   if (options.cache.empty() && !settings.cache.read_only.empty() && !fs::exists(settings.cache.writable)) {
@@ -65,6 +64,18 @@ void check_bundle_name(const std::string& file) {
   if (fs::exists(file) && !(fs::is_regular_file(file) && (fs::is_empty(file) || cache::starts_as_bundle(file)))) {
     throw Failure(Fault::invalid_argument, "{} exists and is not a bundle; name another file, or remove it first",
                   file);
+  }
+}
+
+/// Of the layers' records for one range, a bundle has room for one. It gets the one that a plan would use.
+void add_for_export(cache::Files& files, const fs::path& folder, const std::string& name, const std::string& bytes) {
+  if (add_file(files, name, bytes)) return;
+  const std::string file = folder / name;
+  if (tuning::is_usable_record(bytes) && !tuning::is_usable_record(files[name])) {
+    files[name] = bytes;
+    warn("{} is exported in place of an earlier layer's record, whose config this release lacks", file);
+  } else {
+    warn("{} is not exported, since an earlier layer has another record for its range", file);
   }
 }
 
@@ -123,11 +134,15 @@ int list_cache(const CacheOptions& options) {
     Json kernels = Json::array();
     Json records = Json::array();
     std::uint64_t size = 0;
-    faults += walk_cache({folder}, [&](const fs::path&, const std::string& name, const std::string& bytes) {
-                is_kernel_name(name) ? kernels.push_back(kernel_as_json(folder / name, bytes))
-                                     : records.push_back(record_as_json(folder / name, bytes));
-                size += bytes.size();
-              }).size();
+    const auto list_file = [&](const fs::path&, const std::string& name, const std::string& bytes) {
+      if (is_kernel_name(name)) {
+        kernels.push_back(kernel_as_json(folder / name, bytes));
+      } else {
+        records.push_back(record_as_json(folder / name, bytes));
+      }
+      size += bytes.size();
+    };
+    faults += walk_cache({folder}, list_file).size();
     layers.push_back({{"folder", folder.native()}, {"bytes", size}, {"kernels", kernels}, {"records", records}});
   }
   if (options.json) {
@@ -162,9 +177,9 @@ int verify_cache(const CacheOptions& options) {
 }
 
 int prune_cache(const CacheOptions& options) {
-  const runtime::Settings settings = cache_settings({.cache = options.cache});
+  const runtime::Settings settings = settings_of({.cache = options.cache});
   const std::uint64_t limit = options.limit ? runtime::parse_limit("--limit", *options.limit) : settings.cache.limit;
-  const fs::path folder = writable_folder(cache::Store(settings.cache, settings.log));
+  const fs::path folder = writable_folder(settings);
   require_folder(folder);
   int damaged = 0;
   for (const std::string& name : cache_file_names(folder)) {
@@ -196,9 +211,8 @@ int prune_cache(const CacheOptions& options) {
 int export_cache(const CacheOptions& options) {
   check_bundle_name(options.file);
   cache::Files files;
-  const std::vector<CacheFault> faults = walk_cache(
-      layers_to_read(options),
-      [&](const fs::path&, const std::string& name, const std::string& bytes) { add_file(files, name, bytes); });
+  const std::vector<CacheFault> faults =
+      walk_cache(layers_to_read(options), std::bind_front(add_for_export, std::ref(files)));
   if (!faults.empty()) {
     throw Failure(Fault::io, "{}: {}. Nothing is exported; `moejit cache verify` names all {} such files",
                   faults[0].file.native(), faults[0].reason, faults.size());
@@ -219,14 +233,14 @@ int export_cache(const CacheOptions& options) {
 }
 
 int import_cache(const CacheOptions& options) {
-  const runtime::Settings settings = cache_settings({.cache = options.cache});
+  const runtime::Settings settings = settings_of({.cache = options.cache});
   cache::Files files;
   read_for_import(options.file, files);
   constexpr std::string_view from_folders =
       "a folder gives only its records, and kernels come in a bundle that `moejit cache export` writes";
   if (files.empty()) throw Failure(Fault::invalid_argument, "{} has nothing to import: {}", options.file, from_folders);
   if (fs::is_directory(fs::path(options.file) / cache::entries_folder)) {
-    settings.log(LogLevel::warning, fmt::format("the kernels in {} are left out: {}", options.file, from_folders));
+    warn("the kernels in {} are left out: {}", options.file, from_folders);
   }
   const Merged merged = merge_into_cache(settings, files, options.replace_records);
   warn_of_conflicts(merged);

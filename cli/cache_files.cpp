@@ -73,6 +73,7 @@ void check_destination(const fs::path& cache, const std::string& name) {
   }
 }
 
+/// A file that is written beside its place, and not yet in it.
 struct Arrival {
   Arrival(const fs::path& path, std::string_view bytes, bool kernel, bool displaces)
       : path(path), bytes(bytes), file(path, bytes, /*durable=*/!kernel), kernel(kernel), displaces(displaces) {}
@@ -83,8 +84,13 @@ struct Arrival {
   bool displaces;
 };
 
-/// A tuner or another import may have written to its place since that was looked at.
-void publish_record(const Arrival& arrival, Merged& merged) {
+void publish(const Arrival& arrival, Merged& merged) {
+  if (arrival.kernel) {
+    arrival.file.replace();
+    ++merged.kernels;
+    return;
+  }
+  // A tuner or another import may have written to a record's place since that was looked at.
   const fs::path aside = arrival.displaces ? cache::set_aside(arrival.path) : fs::path();
   if (!aside.empty()) merged.set_aside.push_back(aside);
   if (arrival.file.add()) {
@@ -98,16 +104,8 @@ void publish_record(const Arrival& arrival, Merged& merged) {
 
 }  // namespace
 
-runtime::Settings cache_settings(const KernelOptions& options) {
-  runtime::Settings settings = settings_of(options);
-  settings.log = [other = settings.log](LogLevel level, std::string_view message) {
-    level == LogLevel::warning ? fmt::print(stderr, "moejit: warning: {}\n", message) : other(level, message);
-  };
-  return settings;
-}
-
-fs::path writable_folder(const cache::Store& store) {
-  fs::path folder = store.writable();
+fs::path writable_folder(const runtime::Settings& settings) {
+  fs::path folder = cache::Store(settings.cache, settings.log).writable();
   if (folder.empty()) throw Failure(Fault::io, "there is no writable cache; name one with --cache or MOEJIT_CACHE_DIR");
   return folder;
 }
@@ -167,8 +165,8 @@ void read_for_import(const fs::path& path, cache::Files& files) {
     try {
       check_cache_file(name, bytes);
     } catch (const Failure& failure) {
-      throw Failure(failure.fault(), "its file {:?} is refused: {}; copy or export the bundle again", name,
-                    failure.what());
+      throw Failure(failure.fault(), "its file {} is refused: {}; copy or export the bundle again",
+                    cache::quoted_name(name), failure.what());
     }
   };
   const std::set<fs::path> sources = fs::is_directory(path) ? json_files_under(path) : std::set<fs::path>{path};
@@ -195,12 +193,8 @@ Merged merge_into_cache(const runtime::Settings& settings, const cache::Files& f
     keys.insert(fs::path(name).filename());
     size += cache::counted_size(bytes.size());
   }
-  if (size > settings.cache.limit) {
-    throw Failure(Fault::io, "these kernels take {}, and the cache's limit is {}; raise MOEJIT_CACHE_LIMIT",
-                  cache::size_text(size), cache::size_text(settings.cache.limit));
-  }
-  const fs::path folder =
-      fs::weakly_canonical(fs::absolute(writable_folder(cache::Store(settings.cache, settings.log))) / ".");
+  settings.check_cache_holds(size);
+  const fs::path folder = fs::weakly_canonical(fs::absolute(writable_folder(settings)) / ".");
   for (const auto& [name, bytes] : files) check_destination(folder, name);
 
   Merged merged;
@@ -209,20 +203,19 @@ Merged merge_into_cache(const runtime::Settings& settings, const cache::Files& f
     const bool kernel = is_kernel_name(name);
     const bool occupied = fs::exists(fs::symlink_status(folder / name));
     const std::optional<std::string> present = cache::read_file(folder / name);
+    const auto outranks_present = [&] {
+      return (replace_records && !is_untried_record(bytes)) || (present && is_untried_record(*present));
+    };
     if (present && (kernel ? *present == bytes : adds_nothing(bytes, *present))) {
       ++merged.unchanged;
-    } else if (kernel || !occupied || (replace_records && !is_untried_record(bytes)) ||
-               (present && is_untried_record(*present))) {
+    } else if (kernel || !occupied || outranks_present()) {
       arrivals.emplace_back(folder / name, bytes, kernel, occupied);
     } else {
       merged.kept.push_back(folder / name);
     }
   }
   // Kernels sort before records, so a server never finds a record whose kernels are yet to come.
-  for (const Arrival& arrival : arrivals) {
-    arrival.kernel ? arrival.file.replace() : publish_record(arrival, merged);
-    merged.kernels += arrival.kernel ? 1 : 0;
-  }
+  for (const Arrival& arrival : arrivals) publish(arrival, merged);
   arrivals.clear();
   if (merged.kernels > 0) cache::prune(folder, settings.cache.limit, keys);
   return merged;
@@ -240,12 +233,9 @@ void require_in_cache(const runtime::Settings& settings, const cache::Files& fil
 }
 
 void warn_of_conflicts(const Merged& merged) {
-  for (const std::string& file : merged.kept) {
-    fmt::print(stderr, "moejit: warning: the cache's own record {} differs from the given one, and stays\n", file);
-  }
-  for (const std::string& file : merged.set_aside) {
-    fmt::print(stderr, "moejit: warning: a record of the cache's was replaced, and is now {}\n", file);
-  }
+  for (const std::string& file : merged.kept)
+    warn("the cache's own record {} differs from the given one, and stays", file);
+  for (const std::string& file : merged.set_aside) warn("a record of the cache's was replaced, and is now {}", file);
 }
 
 }  // namespace moejit::cli

@@ -7,14 +7,12 @@
 #include <vector>
 
 #include "cache/bundle.hpp"
-#include "cli/cache.hpp"
+#include "cli/options.hpp"
 
 namespace moejit::cli {
 
-/// The environment's settings, with warnings sent to standard error.
-[[nodiscard]] runtime::Settings cache_settings(const KernelOptions& options);
 /// Makes the default folder if it is missing, and throws if there is none.
-[[nodiscard]] std::filesystem::path writable_folder(const cache::Store& store);
+[[nodiscard]] std::filesystem::path writable_folder(const runtime::Settings& settings);
 
 /// The names of a cache's kernels and records, relative to it and sorted. Other files are left out.
 [[nodiscard]] std::vector<std::string> cache_file_names(const std::filesystem::path& folder);

@@ -6,9 +6,11 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <optional>
 
 #include "codegen/error.hpp"
-#include "runtime/compiler.hpp"
+#include "codegen/source.hpp"
+#include "runtime/cores.hpp"
 #include "tuning/watch.hpp"
 
 namespace moejit::cli {
@@ -70,7 +72,8 @@ bool transfer_message(Transfer transfer, int socket, Message<Head>& message) {
     const auto& [target, driver_version] = request.head;
     Message<ReplyHead> reply;
     try {
-      if (!nvrtc || opened_for != target) nvrtc.emplace(settings, opened_for = target, driver_version);
+      if (!nvrtc || opened_for != target) nvrtc.emplace(settings, target, driver_version);
+      opened_for = target;
       const runtime::Cubin cubin =
           nvrtc->compile({request.texts[0], request.texts[1]}, codegen::compile_options(target));
       reply = {{{}, cubin.compiler_version}, {cubin.bytes, cubin.log}};

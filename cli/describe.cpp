@@ -7,8 +7,6 @@
 namespace moejit::cli {
 namespace {
 
-using nlohmann::ordered_json;
-
 /// "0-2, 5".
 std::string as_ranges(const std::vector<int>& indices) {
   std::vector<std::string> ranges;
@@ -34,7 +32,7 @@ void print_layer(const models::Layer& layer) {
   } else {
     fmt::print("\nMoE layers {} ({} in all)\n", as_ranges(layer.indices), layer.indices.size());
   }
-  const ordered_json fields = to_json(layer.spec);
+  const Json fields = to_json(layer.spec);
   for (const auto& [field, value] : fields.items()) {
     const bool is_set = layer.sources.contains(field);
     if (!is_set && (!value.is_string() || field.ends_with("layout") || field == "scale_dtype")) continue;
@@ -54,9 +52,9 @@ int describe(const DescribeOptions& options) {
     std::ranges::for_each(model.layers, print_layer);
     return 0;
   }
-  ordered_json report{{"model", model.name}, {"model_type", model.model_type}};
+  Json report{{"model", model.name}, {"model_type", model.model_type}};
   for (const models::Layer& layer : model.layers) {
-    ordered_json entry = to_json(layer.spec);
+    Json entry = to_json(layer.spec);
     entry.update({{"layer_indices", layer.indices}, {"sources", layer.sources}, {"notes", layer.notes}});
     report["layers"].push_back(entry);
   }

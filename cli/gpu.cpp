@@ -1,13 +1,9 @@
 #include "cli/gpu.hpp"
 
-#include <fmt/format.h>
-
-#include "cli/cache_files.hpp"
-
 namespace moejit::cli {
 
 Gpu::Gpu(const KernelOptions& kernels, const FirstUseOptions& first_use)
-    : settings(cache_settings(kernels)),
+    : settings(settings_of(kernels)),
       device(runtime::open_device(runtime::current_device, kernels.portable)),
       scope(device) {
   settings.tune = first_use.tune.value_or(settings.tune);
@@ -23,8 +19,9 @@ tuning::Probe Gpu::make_probe() const {
   return {device, compiler};
 }
 
-std::string layer_name(const models::Model& model, std::size_t layer) {
-  return model.layers.size() == 1 ? model.name : fmt::format("{}#{}", model.name, layer + 1);
+tuning::ProblemOptions problem_options(const RoutingOptions& routing, int max_tokens, bool timed) {
+  const auto [skewed, block_rows, choices] = routing;
+  return {.max_tokens = max_tokens, .timed = timed, .skewed = skewed, .block_rows = block_rows, .choices = choices};
 }
 
 }  // namespace moejit::cli

@@ -1,16 +1,15 @@
 // What the commands that need a GPU set up alike.
 #pragma once
 
-#include "cli/gpu_commands.hpp"
+#include "cli/commands.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/device.hpp"
-#include "tuning/probe.hpp"
+#include "tuning/problem.hpp"
 
 namespace moejit::cli {
 
 /// The current GPU, whose context is current for as long as this lives.
 struct Gpu {
-  /// Warnings go to standard error.
   Gpu(const KernelOptions& kernels, const FirstUseOptions& first_use);
 
   [[nodiscard]] runtime::Compiler make_compiler() const;
@@ -22,7 +21,6 @@ struct Gpu {
   runtime::ContextScope scope;
 };
 
-/// The model's name, with a number after it where the model has several distinct layers.
-[[nodiscard]] std::string layer_name(const models::Model& model, std::size_t layer);
+[[nodiscard]] tuning::ProblemOptions problem_options(const RoutingOptions& routing, int max_tokens, bool timed);
 
 }  // namespace moejit::cli

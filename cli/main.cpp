@@ -3,12 +3,10 @@
 #include <cstdio>
 #include <memory>
 
-#include "cli/cache.hpp"
 #include "cli/commands.hpp"
-#include "cli/gpu_commands.hpp"
-#include "cli/tune_layers.hpp"
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
+#include "runtime/spec_text.hpp"
 
 namespace moejit::cli {
 namespace {
@@ -31,7 +29,7 @@ std::pair<CLI::App&, Options&> add_command(CLI::App& app, const std::string& nam
 
 template <class T>
 CLI::Option* add_field(CLI::App& command, const std::string& field, std::map<std::string, std::string>& fields) {
-  const std::string flag = flag_of(field);
+  const std::string flag = runtime::flag_of(field);
   if constexpr (std::is_same_v<T, bool>) {
     return command.add_flag_function(
         fmt::format("{},!--no-{}", flag, flag.substr(2)),
@@ -48,7 +46,10 @@ CLI::Option* add_field(CLI::App& command, const std::string& field, std::map<std
 /// `Ranks` is one count or a list of them.
 template <class Ranks>
 void add_models(CLI::App& command, ModelOptions& model, int most_models, Ranks& tp, Ranks& ep) {
-  command.add_option("MODEL", model.names, "A preset, a config.json or its folder; or none, with the layer's flags")
+  const std::string how_many = most_models > 1 ? "Any number" : "One";
+  command
+      .add_option("MODEL", model.names,
+                  how_many + " of: a preset, a config.json or its folder. With none, give the layer's flags")
       ->expected(1, most_models)
       ->allow_extra_args(most_models > 1);
   const std::string sharding = "Sharding";
@@ -100,10 +101,6 @@ void add_kernel_options(CLI::App& command, KernelOptions& kernels) {
   add_portable(command, kernels.portable);
 }
 
-void add_arch(CLI::App& command, std::string& arch) {
-  command.add_option("--arch", arch, "The GPU architecture, such as sm_80 or sm_90a")->required();
-}
-
 void add_describe(CLI::App& app) {
   auto [command, options] = add_command(app, "describe", "Print a model's distinct MoE layers", describe);
   add_model(command, options.model);
@@ -112,7 +109,7 @@ void add_describe(CLI::App& app) {
 void add_source(CLI::App& app) {
   auto [command, options] = add_command(app, "source", "Print the generated CUDA source", source);
   add_model(command, options.model);
-  add_arch(command, options.arch);
+  command.add_option("--arch", options.arch, "The GPU architecture, such as sm_80 or sm_90a")->required();
   command.add_option("--tokens", options.tokens, "The token count")->required();
   command.add_option("--config", options.config, "A kernel config, in place of the default");
   add_portable(command, options.portable);
@@ -127,7 +124,7 @@ void add_build(CLI::App& app) {
   command.add_option("--records", options.records, "Import these tuning records, and build their layers; repeatable")
       ->type_name("PATH")
       ->allow_extra_args(false);
-  command.add_flag("--no-extras", options.no_extras, "Leave out the stand-alone ops and weight import");
+  command.add_flag("--no-extras", options.no_extras, "Only each layer's own plan: no ops, grouped GEMMs or import");
   command.add_option("--op", options.op, "Only this stand-alone op, for the layer's flags")->type_name("NAME");
   add_kernel_options(command, options.kernels);
 }
@@ -140,11 +137,11 @@ void add_cache(CLI::App& app) {
     add_cache_folder(added.first, added.second.cache);
     return added;
   };
-  add("list", "Print the kernels and records of every layer", list_cache);
-  add("verify", "Check the kernels and records of every layer", verify_cache);
+  add("list", "Print the kernels and records of the writable and read-only caches", list_cache);
+  add("verify", "Check the kernels and records of the writable and read-only caches", verify_cache);
   auto [prune, pruning] = add("prune", "Remove damaged kernels, and the oldest down to the size limit", prune_cache);
   prune.add_option("--limit", pruning.limit, "Such as 500MB, in place of MOEJIT_CACHE_LIMIT")->type_name("SIZE");
-  auto [pack, packing] = add("export", "Write every layer's kernels and records as one bundle", export_cache);
+  auto [pack, packing] = add("export", "Write the writable and read-only caches as one bundle", export_cache);
   pack.add_option("FILE", packing.file, "Such as kernels.tar.gz")->required();
   auto [merge, merging] = add("import", "Check a bundle or records, and add them to the cache", import_cache);
   merge.add_option("PATH", merging.file, "A bundle, a record's .json file, or a folder of records")->required();
@@ -158,9 +155,8 @@ void add_first_use(CLI::App& command, FirstUseOptions& first_use) {
   command.add_option("--budget", first_use.budget, "Seconds for that search");
 }
 
-template <class Options>
-void add_routing(CLI::App& command, Options& options) {
-  command.add_flag("--skew", options.skew, "Make some experts far more popular");
+void add_routing(CLI::App& command, RoutingOptions& options) {
+  command.add_flag("--skew", options.skewed, "Make some experts far more popular");
   command
       .add_option("--blocks", options.block_rows,
                   "With --gemm-only: list the slots in blocks of so many, in place of ids")
@@ -181,7 +177,7 @@ void add_run(CLI::App& app) {
   command.add_option("--repeats", options.repeats, "Runs that must give identical bits; 100, or 10 of a large output")
       ->check(CLI::Range(0, 1000000));
   command.add_flag("--check-only", options.check_only, "Time nothing, as suits a sanitizer");
-  add_routing(command, options);
+  add_routing(command, options.routing);
   add_first_use(command, options.first_use);
   add_kernel_options(command, options.kernels);
 }
@@ -198,7 +194,8 @@ void add_tune(CLI::App& app) {
   command.add_flag("--quick", options.quick, "Time the defaults against only their likeliest rivals");
   command.add_flag("--exhaustive", options.exhaustive, "Then time a whole grid of configs, and compare")
       ->excludes("--quick");
-  add_kernel_options(command, options.kernels);
+  add_cache_folder(command, options.kernels.cache);
+  add_portable(command, options.kernels.portable);
 }
 
 void add_bench(CLI::App& app) {
@@ -226,7 +223,7 @@ void add_bench(CLI::App& app) {
   command.add_flag("--candidates", options.candidates, "Time every candidate that tuning starts from");
   command.add_flag("--profile-steps", options.profile_steps, "Also give the time that each launch adds");
   command.add_flag("--csv", options.csv, "Report as CSV")->excludes("--json");
-  add_routing(command, options);
+  add_routing(command, options.routing);
   add_first_use(command, options.first_use);
   add_kernel_options(command, options.kernels);
 }

@@ -1,11 +1,11 @@
 #include "cli/options.hpp"
 
 #include <charconv>
-#include <nlohmann/json.hpp>
 
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
 #include "models/quantization.hpp"
+#include "runtime/spec_text.hpp"
 
 namespace moejit::cli {
 namespace {
@@ -93,8 +93,8 @@ void apply(const Fields& given, models::Layer& layer) {
   codegen::for_each_field(layer.spec, [&]<class T>(std::string_view name, T& value) {
     const std::string field(name);
     if (!fields.contains(field)) return;
-    value = parse<T>(flag_of(field), fields.at(field));
-    layer.sources[field] = flag_of(given.contains(field) ? field : "weights");
+    value = parse<T>(runtime::flag_of(field), fields.at(field));
+    layer.sources[field] = runtime::flag_of(given.contains(field) ? field : "weights");
   });
   if (weights == WeightFormat::fp8_group && !fields.contains("scale_dtype")) layer.spec.scale_dtype = layer.spec.dtype;
   drop_leftovers(fields, layer);
@@ -103,7 +103,7 @@ void apply(const Fields& given, models::Layer& layer) {
 models::Model blank_model(const Fields& fields) {
   std::vector<std::string> missing;
   for (const char* field : {"experts", "top_k", "hidden", "intermediate"}) {
-    if (!fields.contains(field)) missing.push_back(flag_of(field));
+    if (!fields.contains(field)) missing.push_back(runtime::flag_of(field));
   }
   if (!missing.empty()) {
     throw Failure(Fault::invalid_argument, "name a preset, a config.json or its folder, or else give {}",
@@ -156,12 +156,6 @@ std::vector<models::Model> resolve_ranks(const ModelOptions& options, int tp_ran
 
 }  // namespace
 
-std::string flag_of(std::string_view field) {
-  std::string flag = fmt::format("--{}", field);
-  std::ranges::replace(flag, '_', '-');
-  return flag;
-}
-
 std::vector<models::Model> resolve(const ModelOptions& options) { return resolve_ranks(options, 1, 1); }
 
 std::vector<models::Model> resolve_every_rank(const ModelOptions& options) {
@@ -170,37 +164,23 @@ std::vector<models::Model> resolve_every_rank(const ModelOptions& options) {
                        options.names_ep_rank ? 1 : std::max(options.shard.ep, 1));
 }
 
+std::string layer_name(const models::Model& model, std::size_t layer) {
+  return model.layers.size() == 1 ? model.name : fmt::format("{}#{}", model.name, layer + 1);
+}
+
 Spec unchecked_spec(const ModelOptions& options) {
   models::Layer layer;
   apply(options.fields, layer);
   return layer.spec;
 }
 
-nlohmann::ordered_json to_json(const Spec& spec) {
-  nlohmann::ordered_json fields;
-  codegen::for_each_field(spec, [&]<class T>(std::string_view name, const T& value) {
-    nlohmann::ordered_json& field = fields[std::string(name)];
-    if constexpr (std::is_enum_v<T>) {
-      field = codegen::name_of(value);
-    } else if constexpr (std::is_floating_point_v<T>) {
-      field = parse<double>("", fmt::to_string(value));  // 1.702, not 1.7020000219345093
-    } else {
-      field = value;
-    }
-  });
-  fields["weights"] = codegen::weights_name(spec);
-  return fields;
-}
-
-void print_json(const nlohmann::ordered_json& report) {
-  // A path need not be UTF-8.
-  fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
-}
-
 runtime::Settings settings_of(const KernelOptions& options) {
   runtime::Settings settings = runtime::settings_from_environment();
   if (!options.cache.empty()) settings.set_cache_dir(options.cache);
   settings.no_compile |= options.no_compile;
+  settings.log = [other = settings.log](LogLevel level, std::string_view message) {
+    level == LogLevel::warning ? warn("{}", message) : other(level, message);
+  };
   return settings;
 }
 

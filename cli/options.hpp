@@ -1,12 +1,11 @@
-// The options that commands share. A command is a plain function over a struct; only main.cpp knows the parser.
+// The options that commands share.
 #pragma once
 
 #include <map>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "cli/output.hpp"
 #include "models/model.hpp"
 #include "runtime/settings.hpp"
 
@@ -20,9 +19,6 @@ struct ModelOptions {
   bool names_ep_rank = false;
 };
 
-/// "--top-k" for "top_k".
-[[nodiscard]] std::string flag_of(std::string_view field);
-
 /// Each named model, or the one that the flags make, with the flags and the shard applied and every Spec checked.
 /// Never empty.
 [[nodiscard]] std::vector<models::Model> resolve(const ModelOptions& options);
@@ -33,10 +29,8 @@ struct ModelOptions {
 /// The default Spec with the flags over it, neither sharded nor checked.
 [[nodiscard]] Spec unchecked_spec(const ModelOptions& options);
 
-/// Every field by name, as `describe --json` prints it.
-[[nodiscard]] nlohmann::ordered_json to_json(const Spec& spec);
-/// Writes a command's `--json` report to standard output.
-void print_json(const nlohmann::ordered_json& report);
+/// The model's name, with a number after it where the model has several distinct layers.
+[[nodiscard]] std::string layer_name(const models::Model& model, std::size_t layer);
 
 struct KernelOptions {
   std::string cache;        ///< --cache; empty for the default folder
@@ -44,7 +38,7 @@ struct KernelOptions {
   bool portable = false;    ///< --portable
 };
 
-/// The environment's settings, with the flags over them.
+/// The environment's settings, with the flags over them and warnings sent to standard error.
 [[nodiscard]] runtime::Settings settings_of(const KernelOptions& options);
 
 }  // namespace moejit::cli

@@ -1,11 +1,11 @@
 #include <algorithm>
-#include <chrono>
 #include <nlohmann/json.hpp>
 
 #include "api/prepare.hpp"
 #include "cli/gpu.hpp"
 #include "codegen/spec.hpp"
 #include "runtime/bind.hpp"
+#include "runtime/clock.hpp"
 #include "runtime/shapes.hpp"
 #include "tuning/check.hpp"
 #include "tuning/timing.hpp"
@@ -13,10 +13,8 @@
 namespace moejit::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 /// A Problem's call as an engine would describe it to the C ABI.
-moejit_args described(const runtime::Plan& plan, const device::Args& args, const runtime::DeviceBuffer& workspace) {
+moejit_args as_c_args(const runtime::Plan& plan, const device::Args& args, const runtime::DeviceBuffer& workspace) {
   const Spec& spec = plan.spec();
   using runtime::Shape;
   const auto typed = [&](const void* data, auto type, const Shape& shape) {
@@ -88,17 +86,16 @@ moejit_args described(const runtime::Plan& plan, const device::Args& args, const
 
 /// The median time that the host spends in one call, with the checks of its tensors.
 double host_us(const runtime::Plan& plan, const tuning::Problem& problem, const device::Args& args) {
-  const moejit_args call = described(plan, args, problem.workspace());
+  const moejit_args call = as_c_args(plan, args, problem.workspace());
   const runtime::Stream& stream = problem.probe().stream();
   std::vector<double> times(21);
   for (double& us : times) {
-    const auto start = std::chrono::steady_clock::now();
+    const Clock::time_point start = Clock::now();
     plan.run(runtime::bind(plan.spec(), plan.max_tokens(), plan.device().ordinal, call), call.workspace, stream.get());
-    us = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+    us = 1e6 * seconds_since(start);
   }
   stream.synchronize();
-  std::ranges::sort(times);
-  return times[times.size() / 2];
+  return tuning::median(times);
 }
 
 std::size_t output_elements(const Spec& spec, int tokens) {
@@ -127,12 +124,7 @@ Json run_layer(const Gpu& gpu, const std::string& name, const Spec& spec, const 
   const int tokens = options.tokens;
   const auto [plan, stats] = api::prepare_plan(spec, options.max_tokens.value_or(tokens), gpu.device, gpu.settings);
   const tuning::Probe probe = gpu.make_probe();
-  tuning::Problem problem(probe, spec,
-                          {.max_tokens = tokens,
-                           .timed = !options.check_only,
-                           .skewed = options.skew,
-                           .block_rows = options.block_rows,
-                           .choices = options.choices});
+  tuning::Problem problem(probe, spec, problem_options(options.routing, tokens, !options.check_only));
   const tuning::Checker checker(problem, std::array{tokens});
   const tuning::Launch launch = tuning::launch_of(plan);
   std::vector<device::Args> calls = problem.calls(tokens);

@@ -5,6 +5,7 @@
 #include "cli/commands.hpp"
 #include "codegen/choice.hpp"
 #include "codegen/spec.hpp"
+#include "runtime/tensor_check.hpp"
 
 namespace moejit::cli {
 namespace {
@@ -28,12 +29,9 @@ codegen::Program program_for(const Spec& spec, const codegen::Target& target, co
 
 int source(const SourceOptions& options) {
   const codegen::Target target = codegen::parse_target(options.arch, options.portable);
-  if (options.tokens < 1 || options.tokens > codegen::max_plan_tokens) {
-    throw Failure(Fault::invalid_argument, "--tokens is {}; it must be from 1 to {}", options.tokens,
-                  codegen::max_plan_tokens);
-  }
+  runtime::within("--tokens", options.tokens, 1, codegen::max_plan_tokens);
   const models::Model model = resolve(options.model).front();
-  nlohmann::ordered_json report{{"arch", target.arch()}, {"options", codegen::compile_options(target)}};
+  Json report{{"arch", target.arch()}, {"options", codegen::compile_options(target)}};
   std::string text;
   for (std::size_t layer = 0; layer < model.layers.size(); ++layer) {
     const codegen::Program program = program_for(model.layers[layer].spec, target, options);

@@ -11,8 +11,6 @@
 namespace moejit::cli {
 namespace {
 
-using tuning::Json;
-
 constexpr double seconds_per_layer = 60;
 constexpr double exhaustive_seconds_per_layer = 600;
 constexpr double gemm_weight = 0.25;  // A GEMM has half the kernels, and no few-token ones
@@ -88,8 +86,7 @@ int tune_on_gpu(const TuneOptions& options, const tuning::TunePlan& plan, tuning
   CompileProcesses compilers(settings_of(options.kernels));
   Gpu gpu(options.kernels, {});
   compilers.serve(gpu.settings);
-  const std::string cache = gpu.make_compiler().store().writable().string();
-  if (cache.empty()) throw Failure(Fault::io, "there is no writable cache for the results; name a folder with --cache");
+  const std::string cache = writable_folder(gpu.settings);
   plan.progress(fmt::format("Tuning on {}, for up to {} s", gpu.device.name, plan.budget_seconds));
   Json reports = tuning::tune(gpu.device, gpu.settings, plan, watch);
 
@@ -113,7 +110,7 @@ int tune_on_gpu(const TuneOptions& options, const tuning::TunePlan& plan, tuning
     print_json({{"gpu", gpu.device.name},
                 {"hardware", tuning::hardware_key(gpu.device)},
                 {"cache", cache},
-                {"seconds", tuning::seconds_since(plan.start)},
+                {"seconds", seconds_since(plan.start)},
                 {"layers", reports}});
   }
   return status;
@@ -124,7 +121,7 @@ int tune_on_gpu(const TuneOptions& options, const tuning::TunePlan& plan, tuning
 int tune(const TuneOptions& options) {
   const tuning::TunePlan plan = plan_of(options);
   return tuning::run_watched([&](tuning::Watch& watch) { return tune_on_gpu(options, plan, watch); },
-                             cache_settings(options.kernels).log);
+                             settings_of(options.kernels).log);
 }
 
 }  // namespace moejit::cli

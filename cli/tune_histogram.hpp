@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/tune_layers.hpp"
+#include "cli/model_set.hpp"
 
 namespace moejit::cli {
 

@@ -66,6 +66,7 @@ class CommonReader {
     read_sizes();
     read_dtype({scopes.rbegin(), scopes.rend()});
     read_configurable_fields();
+    credit_model_type();
     read_router();
     read_activation();
     read_shared_expert();
@@ -76,6 +77,10 @@ class CommonReader {
  private:
   [[nodiscard]] Node for_modality(const Node& node, int modality) const {
     return family_.image_experts && node.is_list() ? node.at(modality) : node;
+  }
+
+  [[nodiscard]] std::string key_or_default(const Node& node) const {
+    return node.is_absent() ? "default for " + type_.word() : node.key();
   }
 
   [[nodiscard]] Node width_key() const { return config_.first_of({"moe_intermediate_size", family_.width_key}); }
@@ -91,11 +96,11 @@ class CommonReader {
   void read_sizes() {
     const Node enabled = config_["enable_moe_block"];
     if (enabled && !enabled.boolean()) enabled.reject("this is a dense model");
-    const Node experts = config_.any_of(keys_of("experts"));
+    const Node experts = config_.by_aliases(keys_of("experts"));
     if (for_modality(experts, modality_).count_or(0) == 0) experts.reject("without experts this is a dense model");
     Spec& spec = layer_.spec;
     spec.experts = read_size("experts", experts);
-    spec.top_k = read_size("top_k", config_.any_of(keys_of("top_k")));
+    spec.top_k = read_size("top_k", config_.by_aliases(keys_of("top_k")));
     spec.intermediate = read_size("intermediate", width_key() ? width_key() : config_[family_.width_key]);
     spec.hidden = read_size("hidden", latent_key() ? latent_key() : config_.first_of({"hidden_size", "d_model"}));
     if (latent_key())
@@ -122,8 +127,8 @@ class CommonReader {
   void read_configurable_fields() {
     codegen::for_each_field(layer_.spec, [&]<class T>(std::string_view field, T& value) {
       if (std::ranges::count(family_.configurable, field) == 0) return;
-      const Node node = config_.any_of(keys_of(field));
-      layer_.sources[std::string(field)] = node.is_absent() ? "default for " + type_.word() : node.key();
+      const Node node = config_.by_aliases(keys_of(field));
+      layer_.sources[std::string(field)] = key_or_default(node);
       if (node.is_absent()) return;
       if constexpr (std::is_same_v<T, bool>) {
         value = node && node.boolean();
@@ -135,12 +140,16 @@ class CommonReader {
     });
   }
 
+  /// The model_type is the source of the arithmetic, and of each switch that is on, where no key is.
+  void credit_model_type() {
+    for (const char* field : {"router", "renormalize", "activation"}) layer_.sources.try_emplace(field, type_.key());
+    codegen::for_each_field(layer_.spec, [&]<class T>(std::string_view field, const T& value) {
+      if (std::is_same_v<T, bool> && value != T{}) layer_.sources.try_emplace(std::string(field), type_.key());
+    });
+  }
+
   void read_router() {
     Spec& spec = layer_.spec;
-    for (const char* field : {"router", "renormalize", "activation"}) layer_.sources.try_emplace(field, type_.key());
-    codegen::for_each_field(spec, [&]<class T>(std::string_view field, const T& value) {
-      if (value != T{} && std::is_same_v<T, bool>) layer_.sources.try_emplace(std::string(field), type_.key());
-    });
     const Node score = config_.first_of({"scoring_func", "moe_router_activation_func", "moe_router_activation"});
     if (score && score.word() != score_name(spec.router)) {
       score.reject(fmt::format("the router of {} scores by {}", type_.word(), score_name(spec.router)));
@@ -156,7 +165,7 @@ class CommonReader {
       if (method && method.word() != expected) method.reject(fmt::format("{} selects by {}", type_.word(), expected));
     } else if (!method || method.word() == "greedy") {
       spec.groups = spec.top_groups = 1;
-      layer_.sources["groups"] = layer_.sources["top_groups"] = method ? method.key() : "default for " + type_.word();
+      layer_.sources["groups"] = layer_.sources["top_groups"] = key_or_default(method ? method : Node());
     } else if (method.word() != "group_limited_greedy") {
       method.reject("use greedy or group_limited_greedy");
     }
@@ -198,14 +207,14 @@ class CommonReader {
   void read_shared_expert() {
     const SharedExpert& shared = family_.shared;
     if (shared.keys.empty()) return;
-    const Node node = config_.any_of(shared.keys);
+    const Node node = config_.by_aliases(shared.keys);
     const std::int64_t unit = shared.counted ? for_modality(width_key(), 0).integer() : 1;
     const std::int64_t width = unit * node.count_or(node.is_absent() ? shared.fallback : 0);
     if (width > codegen::max_width)
       node.reject(fmt::format("a shared expert may be at most {} wide", codegen::max_width));
     layer_.spec.shared_intermediate = static_cast<int>(width);
     layer_.spec.shared_gate &= width > 0;
-    layer_.sources["shared_intermediate"] = node.is_absent() ? "default for " + type_.word() : node.key();
+    layer_.sources["shared_intermediate"] = key_or_default(node);
 
     const Node bias = config_[layer_.spec.router == Router::softmax_bias ? "use_bias" : "mlp_bias"];
     if (latent_key()) leave_out_shared_expert(layer_, "it sees the full width, not the latent one");

@@ -13,6 +13,7 @@ namespace {
 
 using nlohmann::json;
 
+/// Python writes NaN and Infinity bare, which JSON does not allow.
 std::string quote_non_finite_numbers(std::string_view text) {
   std::string quoted;
   bool in_string = false;
@@ -86,7 +87,7 @@ Node Node::first_of(const std::vector<std::string_view>& names) const {
   return best;
 }
 
-Node Node::any_of(const std::vector<std::string_view>& names) const {
+Node Node::by_aliases(const std::vector<std::string_view>& names) const {
   Node first = first_of(names);
   for (const std::string_view name : names) {
     const Node other = (*this)[name];

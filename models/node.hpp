@@ -30,7 +30,7 @@ class Node {
   /// The first of these that has a value; else one that is null; else the first.
   [[nodiscard]] Node first_of(const std::vector<std::string_view>& names) const;
   /// The same for names that mean one thing, and so must agree.
-  [[nodiscard]] Node any_of(const std::vector<std::string_view>& names) const;
+  [[nodiscard]] Node by_aliases(const std::vector<std::string_view>& names) const;
   [[nodiscard]] Node at(int index) const;
   /// Both are empty for a node without a value.
   [[nodiscard]] std::vector<Node> items() const;

@@ -17,7 +17,7 @@ ModuleRules::LazyFormat left_alone(const Node& list) {
   return [key = list.key()] { return Format{WeightFormat::native, key}; };
 }
 
-ModuleRules::LazyFormat changed(const Node& settings, const Node& changes) {
+ModuleRules::LazyFormat gptq_with(const Node& settings, const Node& changes) {
   return [=] { return gptq_format(settings, changes); };
 }
 
@@ -40,7 +40,7 @@ void add_dynamic(ModuleRules& rules, const Node& settings) {
   for (const auto& [pattern, changes] : dynamic.members()) {
     if (pattern.starts_with("-:") || !changes.first_of({"bits", "group_size", "sym", "desc_act"})) continue;
     rules.add_regex(pattern.substr(pattern.starts_with("+:") ? 2 : 0), Anchor::start, changes,
-                    changed(settings, changes));
+                    gptq_with(settings, changes));
   }
 }
 
@@ -49,10 +49,10 @@ void add_extra_config(ModuleRules& rules, const Node& settings) {
   const auto is_regex = [](const std::string& key) { return key.find_first_of("*+?^$()[]{}|\\") != std::string::npos; };
   const auto entries = settings["extra_config"].members();
   for (const auto& [key, changes] : entries) {
-    if (!is_regex(key)) rules.add(key, changes, changed(settings, changes));
+    if (!is_regex(key)) rules.add(key, changes, gptq_with(settings, changes));
   }
   for (const auto& [key, changes] : entries) {
-    if (is_regex(key)) rules.add_regex(key, Anchor::none, changes, changed(settings, changes));
+    if (is_regex(key)) rules.add_regex(key, Anchor::none, changes, gptq_with(settings, changes));
   }
 }
 
@@ -66,7 +66,7 @@ ModuleRules read_rules(const Node& settings) {
   add_extra_config(rules, settings);
   for (const Node& step : settings["modules_in_block_to_quantize"].items()) {
     for (const Node& name : step.is_list() ? step.items() : std::vector{step}) {
-      rules.add(name.text(), name, changed(settings, Node()));
+      rules.add(name.text(), name, gptq_with(settings, Node()));
     }
   }
   for (const auto& [name, entry] : settings["quantized_layers"].members()) {
@@ -79,7 +79,7 @@ ModuleRules read_rules(const Node& settings) {
   if (settings["quant_algo"]) return rules;  // ModelOpt's config_groups only repeat the above, less exactly
   for (const auto& [name, group] : settings["config_groups"].members()) {
     for (const Node& target : group["targets"].items()) {
-      rules.add(target.text(), target, [node = group] { return group_format(node); });
+      rules.add(target.text(), target, [node = group] { return config_group_format(node); });
     }
   }
   return rules;

@@ -105,9 +105,9 @@ std::optional<Format> blanket_format(const Node& settings) {
     return settings["quantized_layers"] ? std::nullopt : std::optional(modelopt_format(settings));
   }
   for (const auto& [name, group] : settings["config_groups"].members()) {
-    if (!group["targets"]) return group_format(group);
+    if (!group["targets"]) return config_group_format(group);
     for (const Node& target : group["targets"].items()) {
-      if (target.text() == "Linear") return group_format(group);
+      if (target.text() == "Linear") return config_group_format(group);
     }
   }
   return std::nullopt;
@@ -169,7 +169,7 @@ Format modelopt_format(const Node& settings) {
   return format;
 }
 
-Format group_format(const Node& group) {
+Format config_group_format(const Node& group) {
   const Node weights = group["weights"];
   const Node inputs = group["input_activations"];
   if (!weights) return {native, weights.key()};

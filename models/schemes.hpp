@@ -10,7 +10,7 @@ namespace moejit::models {
 /// The object that has ModelOpt's quant_algo.
 [[nodiscard]] Format modelopt_format(const Node& settings);
 /// One of compressed-tensors' config_groups.
-[[nodiscard]] Format group_format(const Node& group);
+[[nodiscard]] Format config_group_format(const Node& group);
 /// The format of a module that no list names.
 [[nodiscard]] Format default_format(const Node& settings);
 /// The same for routed experts, which may have a key of their own.

@@ -24,7 +24,7 @@ void check_rank(std::string_view flag, int ranks, int rank) {
 bool keeps_scales(const Spec& spec, int whole, std::int64_t parts) {
   if (spec.weights == WeightFormat::fp8_block) return whole % (parts * device::scale_block) == 0;
   if (!codegen::is_packed(spec) || whole % parts != 0) return true;
-  // Flags have not been checked yet.
+  // The format may come from flags, which have not been checked yet.
   codegen::check_spec({.experts = 1,
                        .top_k = 1,
                        .hidden = 8,

@@ -1,17 +1,14 @@
 #include "runtime/compiler.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
-#include <future>
-#include <thread>
 
 #include "cache/entry.hpp"
 #include "cache/file.hpp"
 #include "cache/key.hpp"
 #include "codegen/error.hpp"
+#include "runtime/clock.hpp"
+#include "runtime/cores.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/stored_kernel.hpp"
 
@@ -56,33 +53,6 @@ Settings with_serial_log(Settings settings) {
   return settings;
 }
 
-/// NVRTC parses one source at a time, under a lock, and each takes longer than this. So threads that start this far
-/// apart lose nothing, and they queue in order: started together, the slowest kernel could be parsed last.
-constexpr std::chrono::milliseconds thread_spacing(15);
-
-/// Starts `task(0)` to `task(count - 1)` in order. Quick tasks, such as hits, need only one thread. None may throw.
-void on_all_cores(std::size_t count, const std::function<void(std::size_t)>& task) {
-  std::atomic<std::size_t> next = 0;
-  std::promise<void> last_started;
-  const std::future<void> all_started = last_started.get_future();
-  const auto work = [&] {
-    for (std::size_t index = next++; index < count; index = next++) {
-      if (index + 1 == count) last_started.set_value();
-      task(index);
-    }
-  };
-  std::vector<std::jthread> helpers;
-  try {
-    for (std::size_t threads = std::min(count, usable_cores()); threads > 1; --threads) {
-      helpers.emplace_back(work);
-      if (all_started.wait_for(thread_spacing) == std::future_status::ready) break;
-    }
-  } catch (const std::system_error&) {
-    // A container may limit threads; those that started do all the work.
-  }
-  work();
-}
-
 }  // namespace
 
 std::vector<Source> sources_of(std::span<const codegen::Program> programs) {
@@ -105,32 +75,6 @@ std::string cubin_key(std::string_view text, std::span<const std::string> option
   return cache::digest(parts);
 }
 
-std::size_t usable_cores() {
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : std::thread::hardware_concurrency();
-}
-
-std::string flags_of(const Spec& spec) {
-  const auto all_flags = [](const Spec& any) {
-    std::vector<std::string> flags;
-    codegen::for_each_field(any, [&]<class T>(std::string name, const T& value) {
-      std::ranges::replace(name, '_', '-');
-      if constexpr (std::is_same_v<T, bool>) {
-        flags.push_back((value ? "--" : "--no-") + name);
-      } else if constexpr (std::is_enum_v<T>) {
-        flags.push_back(fmt::format("--{} {}", name, codegen::name_of(value)));
-      } else {
-        flags.push_back(fmt::format("--{} {}", name, value));
-      }
-    });
-    return flags;
-  };
-  const std::vector<std::string> defaults = all_flags(Spec{});
-  std::vector<std::string> flags = all_flags(spec);
-  std::erase_if(flags, [&](const std::string& flag) { return std::ranges::count(defaults, flag) > 0; });
-  return fmt::to_string(fmt::join(flags, " "));
-}
-
 Compiler::Compiler(Settings settings, const codegen::Target& target, int driver_version, std::string build_flags)
     : settings_(with_serial_log(std::move(settings))),
       target_(target),
@@ -140,16 +84,25 @@ Compiler::Compiler(Settings settings, const codegen::Target& target, int driver_
       store_(settings_.cache, settings_.log) {}
 
 std::vector<SharedCubin> Compiler::cubins(std::span<const Source> sources) {
-  std::vector<SharedCubin> result;
-  for (const Attempt& attempt : obtain_all(sources, Clock::time_point::max(), true)) {
-    if (attempt.error) std::rethrow_exception(attempt.error);
-    result.push_back(attempt.cubin);
-  }
-  return result;
+  return cubins_of(obtain_all(sources, Storing::if_possible));
 }
 
-std::vector<Compiler::Attempt> Compiler::attempt(std::span<const Source> sources, Clock::time_point deadline) {
-  return obtain_all(sources, deadline, false);
+bool Compiler::fill_cache(std::span<const Source> sources) {
+  cubins_of(obtain_all(sources, Storing::required));
+  return !store_refused_;
+}
+
+std::vector<Compiler::Attempt> Compiler::attempt(std::span<const Source> sources) {
+  return obtain_all(sources, Storing::none);
+}
+
+std::vector<SharedCubin> cubins_of(std::span<const Compiler::Attempt> attempts) {
+  std::vector<SharedCubin> cubins;
+  for (const auto& [cubin, error] : attempts) {
+    if (error) std::rethrow_exception(error);
+    cubins.push_back(cubin);
+  }
+  return cubins;
 }
 
 void Compiler::forget() {
@@ -161,23 +114,19 @@ std::string Compiler::key_of(const Source& source) const {
   return cubin_key(source.text, options_, template_headers_digest());
 }
 
-Compiler::Counts Compiler::counts() const { return {.compiled = compiled_, .cached = cached_, .unstored = unstored_}; }
-
-std::vector<Compiler::Attempt> Compiler::obtain_all(std::span<const Source> sources, Clock::time_point deadline,
-                                                    bool keep) {
+std::vector<Compiler::Attempt> Compiler::obtain_all(std::span<const Source> sources, Storing storing) {
   std::map<std::string_view, Attempt> by_text;
   std::vector<const Source*> distinct;
   for (const Source& source : sources) {
     if (by_text.try_emplace(source.text).second) distinct.push_back(&source);
   }
-  // Where all of them are needed, the slowest must not start last. Longer text compiles for longer.
-  if (deadline == Clock::time_point::max()) {
-    std::ranges::stable_sort(distinct, std::greater{}, [](const Source* source) { return source->text.size(); });
-  }
+  // The slowest must not start last, and longer text compiles for longer.
+  std::ranges::stable_sort(distinct, std::greater{}, [](const Source* source) { return source->text.size(); });
   on_all_cores(distinct.size(), [&](std::size_t index) {
+    if (storing == Storing::required && store_refused_) return;
     Attempt& attempt = by_text.at(distinct[index]->text);
     try {
-      if (Clock::now() < deadline) attempt.cubin = obtain(*distinct[index], keep);
+      attempt.cubin = obtain(*distinct[index], storing);
     } catch (...) {
       attempt.error = std::current_exception();
     }
@@ -187,15 +136,16 @@ std::vector<Compiler::Attempt> Compiler::obtain_all(std::span<const Source> sour
   return attempts;
 }
 
-SharedCubin Compiler::obtain(const Source& source, bool keep) {
+SharedCubin Compiler::obtain(const Source& source, Storing storing) {
   const std::string key = key_of(source);
   const std::shared_ptr<Slot> slot = slot_for(key);
   const std::scoped_lock lock(slot->mutex);
   if (!slot->cubin) read_or_compile(source, key, *slot);
-  if (keep && slot->wants_storing) {
+  if (storing != Storing::none && slot->wants_storing) {
     slot->wants_storing = false;
-    const std::string label = fmt::format("{} {} {}\n", slot->cubin->compiler_version, target_.arch(), source.name);
-    if (!store_.publish_entry(key, label + slot->cubin->bytes)) ++unstored_;
+    const std::string arch = target_.arch();
+    const StoredKernel kernel{slot->cubin->compiler_version, arch, source.name, slot->cubin->bytes};
+    if (!store_.publish_entry(key, payload_of(kernel))) store_refused_ = true;
   }
   return slot->cubin;
 }
@@ -238,8 +188,8 @@ void Compiler::read_or_compile(const Source& source, const std::string& key, Slo
                                                                : nvrtc_->compile(source, options_));
   slot.wants_storing = true;
   ++compiled_;
-  settings_.log(LogLevel::info, fmt::format("compiled {} for {} in {:.2f} s", source.name, target_.arch(),
-                                            std::chrono::duration<double>(Clock::now() - start).count()));
+  settings_.log(LogLevel::info,
+                fmt::format("compiled {} for {} in {:.2f} s", source.name, target_.arch(), seconds_since(start)));
 }
 
 void Compiler::require_nvrtc(std::string_view need) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <exception>
 #include <map>
 #include <memory>
@@ -28,24 +27,16 @@ using SharedCubin = std::shared_ptr<const Cubin>;
 [[nodiscard]] std::string cubin_key(std::string_view text, std::span<const std::string> options,
                                     std::string_view headers_digest);
 
-[[nodiscard]] std::size_t usable_cores();
-
-/// The flags that make `moejit build` take exactly this Spec.
-[[nodiscard]] std::string flags_of(const Spec& spec);
-
 /// Safe to share between threads.
 class Compiler {
  public:
-  using Clock = std::chrono::steady_clock;
-
   /// Distinct kernels so far.
   struct Counts {
     int compiled = 0;
     int cached = 0;
-    int unstored = 0;  ///< Compiled, but the writable cache did not take them
   };
 
-  /// It has a cubin or an error; or neither, when the deadline came before its turn.
+  /// It has a cubin or an error.
   struct Attempt {
     SharedCubin cubin;
     std::exception_ptr error;
@@ -58,9 +49,11 @@ class Compiler {
   /// One cubin for each source, all of them kept in the writable cache. Throws the first Failure.
   std::vector<SharedCubin> cubins(std::span<const Source> sources);
 
-  /// For tuning candidates: starts them in order and starts none after the deadline. What it compiles stays in memory,
-  /// and reaches the disk only if `cubins` is later asked for it.
-  std::vector<Attempt> attempt(std::span<const Source> sources, Clock::time_point deadline = Clock::time_point::max());
+  /// The same, where storing them is the whole job: false as soon as the cache refuses one, with the reason in the log.
+  [[nodiscard]] bool fill_cache(std::span<const Source> sources);
+
+  /// For tuning candidates. What it compiles stays in memory, and reaches the disk only if `cubins` later asks for it.
+  std::vector<Attempt> attempt(std::span<const Source> sources);
 
   /// Throws a Failure with Fault::no_compiler, whose message starts with `need`, if nothing could be compiled.
   void require_nvrtc(std::string_view need);
@@ -70,12 +63,14 @@ class Compiler {
 
   /// The cache's key for this source.
   [[nodiscard]] std::string key_of(const Source& source) const;
-  [[nodiscard]] Counts counts() const;
+  [[nodiscard]] Counts counts() const { return {compiled_, cached_}; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const codegen::Target& target() const { return target_; }
   [[nodiscard]] const cache::Store& store() const { return store_; }
 
  private:
+  enum class Storing : int { none, if_possible, required };
+
   /// One kernel. A thread that wants what another is compiling waits here, and does not compile it again.
   struct Slot {
     std::mutex mutex;
@@ -83,8 +78,8 @@ class Compiler {
     bool wants_storing = false;
   };
 
-  std::vector<Attempt> obtain_all(std::span<const Source> sources, Clock::time_point deadline, bool keep);
-  SharedCubin obtain(const Source& source, bool keep);
+  std::vector<Attempt> obtain_all(std::span<const Source> sources, Storing storing);
+  SharedCubin obtain(const Source& source, Storing storing);
   std::shared_ptr<Slot> slot_for(const std::string& key);
   void read_or_compile(const Source& source, const std::string& key, Slot& slot);
   [[nodiscard]] std::string build_command(const Source& source) const;
@@ -98,11 +93,14 @@ class Compiler {
 
   std::atomic<int> compiled_ = 0;
   std::atomic<int> cached_ = 0;
-  std::atomic<int> unstored_ = 0;
+  std::atomic<bool> store_refused_ = false;
 
   std::mutex mutex_;  // Guards what follows
   std::optional<Nvrtc> nvrtc_;
   std::map<std::string, std::shared_ptr<Slot>> slots_;
 };
+
+/// Rethrows the first error.
+std::vector<SharedCubin> cubins_of(std::span<const Compiler::Attempt> attempts);
 
 }  // namespace moejit::runtime

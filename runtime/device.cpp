@@ -58,7 +58,6 @@ Device open_device(int ordinal, bool portable) {
   std::array<char, 256> name{};
   check(cuda.cuDeviceGetName(name.data(), name.size() - 1, gpu), "reading the GPU's name");
   device.name = name.data();
-  check(cuda.cuDeviceTotalMem(&device.memory_bytes, gpu), "reading the GPU's memory size");
   device.l2_bytes = attribute(gpu, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
   device.bus_bits = attribute(gpu, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
   // The caller's context is only borrowed.

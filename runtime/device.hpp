@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <string>
 
@@ -15,7 +14,6 @@ struct Device {
   std::string name;
   codegen::Target target;
   int multiprocessors = 0;  ///< Of the context, which may be a green one with only some of the GPU's
-  std::size_t memory_bytes = 0;
   int l2_bytes = 0;
   int bus_bits = 0;
   std::shared_ptr<CUctx_st> context;

@@ -15,7 +15,6 @@
   X(cuDeviceGetCount)                  \
   X(cuDeviceGetName)                   \
   X(cuDeviceGetAttribute)              \
-  X(cuDeviceTotalMem)                  \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuDevicePrimaryCtxRelease)         \
   X(cuCtxGetCurrent)                   \
@@ -31,8 +30,6 @@
   X(cuStreamDestroy)                   \
   X(cuStreamSynchronize)               \
   X(cuStreamQuery)                     \
-  X(cuStreamWaitEvent)                 \
-  X(cuStreamIsCapturing)               \
   X(cuStreamBeginCapture)              \
   X(cuStreamEndCapture)                \
   X(cuThreadExchangeStreamCaptureMode) \
@@ -47,7 +44,6 @@
   X(cuModuleLoadData)                  \
   X(cuModuleGetFunction)               \
   X(cuModuleUnload)                    \
-  X(cuFuncGetAttribute)                \
   X(cuFuncSetAttribute)                \
   X(cuLaunchKernelEx)                  \
   X(cuTensorMapEncodeTiled)

@@ -58,20 +58,17 @@ LoadedProgram KernelCache::load(const Device& device, const codegen::Program& pr
 }
 
 std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
-                                         std::span<const SharedCubin> cubins) {
+                                         Compiler& compiler) {
+  const std::vector<SharedCubin> cubins = compiler.cubins(sources_of(programs));
   const ContextScope scope(device);
   KernelCache kernels;
-  std::vector<LoadedProgram> result;
+  std::vector<LoadedProgram> loaded;
+  std::span unused(cubins);
   for (const codegen::Program& program : programs) {
-    result.push_back(kernels.load(device, program, cubins));
-    cubins = cubins.subspan(program.kernels.size());
+    loaded.push_back(kernels.load(device, program, unused));
+    unused = unused.subspan(program.kernels.size());
   }
-  return result;
-}
-
-std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
-                                         Compiler& compiler) {
-  return load_programs(device, programs, compiler.cubins(sources_of(programs)));
+  return loaded;
 }
 
 std::vector<Kernel> load_kernels(const Device& device, const codegen::Program& program, Compiler& compiler) {

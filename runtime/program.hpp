@@ -43,11 +43,7 @@ class KernelCache {
   std::map<std::tuple<std::string, int, int>, Kernel> loaded_;
 };
 
-/// `cubins` is parallel to `sources_of(programs)`. A kernel that several programs have is loaded once.
-[[nodiscard]] std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
-                                                       std::span<const SharedCubin> cubins);
-
-/// Gets the cubins, and keeps them in the cache, first.
+/// Their cubins are kept in the cache. A kernel that several programs have is loaded once.
 [[nodiscard]] std::vector<LoadedProgram> load_programs(const Device& device, std::span<const codegen::Program> programs,
                                                        Compiler& compiler);
 

@@ -59,6 +59,12 @@ void Settings::set_cache_path(std::string_view folders) {
   }
 }
 
+void Settings::check_cache_holds(std::uint64_t bytes) const {
+  if (bytes <= cache.limit) return;
+  throw Failure(Fault::io, "these kernels take {}, and the cache's limit is {}; raise MOEJIT_CACHE_LIMIT",
+                cache::size_text(bytes), cache::size_text(cache.limit));
+}
+
 std::uint64_t parse_limit(std::string_view name, std::string_view text) {
   if (const auto bytes = cache::parse_size(text)) return *bytes;
   throw Failure(Fault::invalid_argument, "{} is '{}'; write a size such as 500MB or 2GiB, or none", name, text);

@@ -33,6 +33,8 @@ struct Settings {
   }
   /// Folders with colons between them.
   void set_cache_path(std::string_view folders);
+  /// Throws a Failure if kernels of this size are more than the writable cache may hold.
+  void check_cache_holds(std::uint64_t bytes) const;
 };
 
 /// A size in bytes. The Failure for any other text gives `name`.

@@ -1,18 +1,24 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <charconv>
 #include <string_view>
 
 namespace moejit::runtime {
 
-/// An entry's payload: a line with the first three, then the cubin. All are views of it.
+/// An entry's payload: a line such as "13000 sm_90a moejit_sum", then the cubin.
 struct StoredKernel {
   int compiler_version = 0;
   std::string_view arch;  ///< This and the name are empty in the first release's entries
   std::string_view name;
   std::string_view cubin;
 };
+
+[[nodiscard]] inline std::string payload_of(const StoredKernel& kernel) {
+  return fmt::format("{} {} {}\n{}", kernel.compiler_version, kernel.arch, kernel.name, kernel.cubin);
+}
 
 [[nodiscard]] inline StoredKernel stored_kernel(std::string_view payload) {
   std::string_view line = payload.substr(0, payload.find('\n'));

@@ -22,8 +22,9 @@ inline constexpr std::array only_fp32 = {DType::fp32};
 inline constexpr std::array only_int32 = {DType::int32};
 
 [[nodiscard]] constexpr std::int64_t size_of(DType dtype) {
-  if (dtype >= DType::e4m3) return 1;
-  return dtype == DType::int64 ? 8 : dtype == DType::bf16 || dtype == DType::fp16 ? 2 : 4;
+  if (dtype == DType::bf16 || dtype == DType::fp16) return 2;
+  if (dtype == DType::fp32 || dtype == DType::int32) return 4;
+  return dtype == DType::int64 ? 8 : 1;
 }
 
 /// What the kernels need of one tensor. Its last axis is always without gaps.

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "tuning/record_json.hpp"
+#include "tuning/record_file.hpp"
 
 namespace moejit::tuning {
 

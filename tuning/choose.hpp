@@ -12,22 +12,18 @@ inline constexpr double max_budget_seconds = 86400;
 /// Throws a Failure unless it is above 0 and at most `max_budget_seconds`.
 void check_budget(double seconds);
 
-enum class Search : int {
-  never,
-  if_unrecorded,  ///< A search that cannot run, for want of memory or of a compiler, is a warning and stores nothing
-};
-
 struct Choices {
   runtime::Configs configs;
   std::vector<Record> records;  ///< One for each of `codegen::token_ranges(max_tokens)`
   int searched = 0;             ///< How many of those ranges were searched just now
 };
 
-/// The device's context must be current. The winners' cubins stay in `compiler`, and reach the disk when a plan asks
-/// for them. The budget is for all ranges together; compiles that are under way when it ends are waited for.
-/// A range in which every tried candidate fails is a Failure, and then nothing is stored.
+/// The compiler's settings say whether to search, and for how long in all; compiles that are under way by then are
+/// waited for. The winners' cubins stay in `compiler`, and reach the disk when a plan asks for them.
+/// A search that cannot run, for want of memory or of a compiler, is a warning, and a range in which every tried config
+/// fails is a Failure. Neither stores anything. The device's context must be current.
 [[nodiscard]] Choices choose_configs(const runtime::Device& device, runtime::Compiler& compiler, const Spec& spec,
-                                     int max_tokens, Search search, double budget_seconds);
+                                     int max_tokens);
 
 /// Needs no GPU. Every list of configs that `choose_configs` could give without a search: first the defaults, then one
 /// for each kind of hardware that has records, stored or built in, for the compiler's target.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/choice.hpp"
+#include "runtime/cores.hpp"
 
 namespace moejit::tuning {
 

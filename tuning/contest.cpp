@@ -27,22 +27,7 @@ double reference_seconds(const Spec& spec, std::size_t token_counts) {
   return (spec.layout == Layout::tokens ? std::min(all, sampled) : sampled) / reference_weights_per_second;
 }
 
-std::vector<runtime::SharedCubin> cubins_of(std::span<const runtime::Compiler::Attempt> attempts) {
-  std::vector<runtime::SharedCubin> cubins;
-  for (const auto& [cubin, error] : attempts) {
-    if (error) std::rethrow_exception(error);
-    if (!cubin) throw Failure(Fault::compile, "the budget ended before its turn to compile");
-    cubins.push_back(cubin);
-  }
-  return cubins;
-}
-
 }  // namespace
-
-runtime::LoadedProgram load_attempt(const runtime::Device& device, const codegen::Program& program,
-                                    std::span<const runtime::Compiler::Attempt> attempts) {
-  return runtime::KernelCache().load(device, program, cubins_of(attempts));
-}
 
 void compile_ahead(CompileQueue& queue, std::span<const Standing> ranges, std::size_t depth) {
   for (std::size_t place = 0; place < depth; ++place) {
@@ -51,8 +36,6 @@ void compile_ahead(CompileQueue& queue, std::span<const Standing> ranges, std::s
     }
   }
 }
-
-double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 Contest::Contest(const runtime::Device& device, const Probe& probe, CompileQueue& queue,
                  std::span<const Standing> ranges, ContestOptions options, const Log& log)
@@ -82,7 +65,7 @@ Contest::Contest(const runtime::Device& device, const Probe& probe, CompileQueue
 runtime::LoadedProgram Contest::load(const Trial& trial) {
   const auto [program, attempts] = queue_.take(trial);
   if (kernels_.size() > most_loaded_kernels) kernels_ = {};
-  return kernels_.load(device_, program, cubins_of(attempts));
+  return kernels_.load(device_, program, runtime::cubins_of(attempts));
 }
 
 void Contest::watched(const Trial& trial, const std::function<void()>& work) {

@@ -1,6 +1,7 @@
 // Trials on the GPU: checks and times one layer's configs on a random problem.
 #pragma once
 
+#include "runtime/clock.hpp"
 #include "runtime/program.hpp"
 #include "tuning/check.hpp"
 #include "tuning/compile_queue.hpp"
@@ -9,15 +10,8 @@
 
 namespace moejit::tuning {
 
-/// The program from attempts that are parallel to its kernels. Rethrows a compile's error.
-[[nodiscard]] runtime::LoadedProgram load_attempt(const runtime::Device& device, const codegen::Program& program,
-                                                  std::span<const runtime::Compiler::Attempt> attempts);
-
 /// Queues every range's first config, then every range's second, and so on, to this depth.
 void compile_ahead(CompileQueue& queue, std::span<const Standing> ranges, std::size_t depth);
-
-using Clock = runtime::Compiler::Clock;
-[[nodiscard]] double seconds_since(Clock::time_point start);
 
 /// Of a search's time, what the reference may take.
 inline constexpr double reference_share = 0.2;

@@ -1,7 +1,9 @@
 #include "tuning/grid.hpp"
 
 #include <algorithm>
+#include <array>
 #include <functional>
+#include <span>
 #include <utility>
 
 #include "codegen/shape.hpp"
@@ -43,20 +45,22 @@ void add_each_tile_replaced(ConfigList& configs, const Spec& spec, const Config&
   for (const Tile& tile : replacements(config.down)) configs.emplace_back(config).down = tile;
 }
 
-/// Those that differ in one size come first.
-std::vector<Tile> tiles_near(const Tile& tile) {
-  const auto stepped = [](Tile moved, int step) {
-    int& size = moved.*std::array{&Tile::stages, &Tile::warps, &Tile::depth, &Tile::rows}[step / 2];
-    const bool down = step % 2 == 0;
-    size = step < 2 ? size + (down ? -1 : 1) : down ? size / 2 : size * 2;
-    return moved;
-  };
-  constexpr int steps = 8;
-  std::vector<Tile> tiles;
-  for (int step = 0; step < steps; ++step) tiles.push_back(stepped(tile, step));
-  for (int first = 0; first < steps; ++first) {
-    for (int second = first / 2 * 2 + 2; second < steps; ++second) tiles.push_back(stepped(tiles[first], second));
+constexpr std::array tile_sizes{&Tile::stages, &Tile::warps, &Tile::depth, &Tile::rows};
+
+/// For each of `tile_sizes` from `first_size` on, adds the tile a step below and the one a step above.
+void add_steps(std::vector<Tile>& tiles, Tile tile, std::size_t first_size) {
+  for (const auto size : std::span(tile_sizes).subspan(first_size)) {
+    const bool by_one = size == &Tile::stages;
+    tiles.emplace_back(tile).*size = by_one ? tile.*size - 1 : tile.*size / 2;
+    tiles.emplace_back(tile).*size = by_one ? tile.*size + 1 : tile.*size * 2;
   }
+}
+
+/// Those that differ in one size, and then in two.
+std::vector<Tile> tiles_near(const Tile& tile) {
+  std::vector<Tile> tiles;
+  add_steps(tiles, tile, 0);
+  for (std::size_t i = 0; i < 2 * tile_sizes.size(); ++i) add_steps(tiles, tiles[i], i / 2 + 1);
   return tiles;
 }
 

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "codegen/error.hpp"
-#include "tuning/record_json.hpp"
+#include "tuning/record_file.hpp"
 
 namespace moejit::tuning {
 namespace {

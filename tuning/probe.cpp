@@ -14,15 +14,10 @@ unsigned fill_blocks(std::size_t threads) {
       std::clamp<std::size_t>(codegen::ceil_div<std::size_t>(threads, fill_threads), 1, most_fill_blocks));
 }
 
-runtime::SharedCubin compile_probe(runtime::Compiler& compiler) {
-  const runtime::Compiler::Attempt attempt = compiler.attempt(std::array{probe_source()}).front();
-  if (attempt.error) std::rethrow_exception(attempt.error);
-  return attempt.cubin;
-}
-
 }  // namespace
 
-Probe::Probe(const runtime::Device& device, runtime::Compiler& compiler) : Probe(device, *compile_probe(compiler)) {}
+Probe::Probe(const runtime::Device& device, runtime::Compiler& compiler)
+    : Probe(device, *runtime::cubins_of(compiler.attempt(std::array{probe_source()})).front()) {}
 
 Probe::Probe(const runtime::Device& device, const runtime::Cubin& cubin)
     : fill_(device, cubin, "fill_normal", fill_threads),

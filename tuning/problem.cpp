@@ -53,7 +53,7 @@ Problem::Problem(const Probe& probe, const Spec& spec, const ProblemOptions& opt
     : probe_(probe), spec_(spec), options_(options) {
   codegen::check_buildable(spec, options.max_tokens);
   check_options(spec, options);
-  // The first call has max_tokens rows to itself, and the others' follow.
+  // The first call has max_tokens rows to itself, and the others' follow. Those are most at a step of calls_per_graph.
   std::size_t later_rows = 0;
   for (const int most : {16, 1024, options.max_tokens}) {
     const int tokens = std::min(most, options.max_tokens);

@@ -30,7 +30,6 @@ std::vector<float> normal_values(int count, double mean, double deviation, unsig
 
 void Problem::make_router(std::size_t rows) {
   const int experts = spec_.experts;
-  const auto floats = spec_.dtype;
   std::vector<float> mean_logits = options_.skewed ? normal_values(experts, 0, 1, 1) : std::vector<float>(experts);
   shares_ = options_.expert_shares;
   if (shares_.empty() && options_.skewed) {
@@ -45,7 +44,7 @@ void Problem::make_router(std::size_t rows) {
   if (spec_.expert_map) first_call_.expert_map = upload(local_index_);
 
   if (options_.supplied_routing) {
-    first_call_.weights = {random_tensor(rows * spec_.top_k, 1 / std::sqrt(spec_.top_k)), spec_.top_k, floats};
+    first_call_.weights = {random_tensor(rows * spec_.top_k, 1 / std::sqrt(spec_.top_k)), spec_.top_k, spec_.dtype};
   }
   if (spec_.layout != Layout::tokens) {
     if (shares_.empty()) return;
@@ -57,7 +56,7 @@ void Problem::make_router(std::size_t rows) {
   if (options_.supplied_routing || spec_.gemm_only) {
     first_call_.ids = {allocate<int>(rows * spec_.top_k), spec_.top_k, device::Type::int32};
   } else {
-    first_call_.logits = {allocate<u16>(rows * experts), experts, floats};
+    first_call_.logits = {allocate<u16>(rows * experts), experts, spec_.dtype};
     if (!options_.expert_shares.empty()) mean_logits = mean_logits_for(shares_, spec_.top_k);
     device_popularity_ = runtime::DeviceBuffer(experts * sizeof(float));
     probe_.stream().copy(device_popularity_.data(), mean_logits.data(), device_popularity_.size());

@@ -5,7 +5,7 @@
 
 #include "codegen/choice.hpp"
 #include "tuning/built_in.hpp"
-#include "tuning/record_json.hpp"
+#include "tuning/record_file.hpp"
 
 namespace moejit::tuning {
 
@@ -41,20 +41,16 @@ std::filesystem::path Records::file(const std::string& hardware, int tokens) con
   return folder_ / hardware / fmt::format("{}.json", tokens);
 }
 
-Records::Place Records::read(std::string_view bytes, const std::filesystem::path& name, std::optional<Record>& record,
-                             std::string& reason) const {
-  bool is_sound = false;
+Records::Contents Records::read(std::string_view bytes, const std::filesystem::path& name) const {
   try {
-    if (check_record(bytes).file != name) {
-      throw Failure(Fault::invalid_argument, "it describes another layer, GPU or token range");
-    }
-    is_sound = true;
-    record = record_from(Json::parse(bytes), spec_, compiler_.target());
-    return Place::usable;
+    if (check_record(bytes).file != name) return {Place::damaged, {}, "it describes another layer, GPU or token range"};
   } catch (const Failure& failure) {
-    reason = failure.what();
-    if (is_sound) return Place::retired_config;
-    return failure.fault() == Fault::unsupported ? Place::newer : Place::damaged;
+    return {failure.fault() == Fault::unsupported ? Place::newer : Place::damaged, {}, failure.what()};
+  }
+  try {
+    return {Place::usable, record_from(Json::parse(bytes), spec_, compiler_.target())};
+  } catch (const Failure& failure) {
+    return {Place::retired_config, {}, failure.what()};
   }
 }
 
@@ -63,9 +59,11 @@ std::optional<Record> Records::find(const std::string& hardware, int tokens) con
   std::optional<Record> found;
   // One that got no time hides no measured one behind it.
   const bool measured = compiler_.store().find_file(name, [&](std::string_view bytes) {
-    std::string reason;
-    const Place place = read(bytes, name, found, reason);
-    if (place == Place::usable) return found->candidates_tried > 0;
+    const auto [place, record, reason] = read(bytes, name);
+    if (place == Place::usable) {
+      found = record;
+      return record.candidates_tried > 0;
+    }
     compiler_.settings().log(LogLevel::warning,
                              fmt::format("passing over the tuning record {}: {}; {}", name.string(), reason,
                                          place == Place::newer ? "upgrade moejit" : "`moejit tune` makes a new one"));
@@ -88,9 +86,7 @@ Records::Place Records::place(const std::string& hardware, int tokens) const {
   const std::filesystem::path name = file(hardware, tokens);
   Place place = Place::empty;
   cache::Store({.writable = compiler_.store().writable()}, discard_log).find_file(name, [&](std::string_view bytes) {
-    std::optional<Record> record;
-    std::string reason;
-    place = read(bytes, name, record, reason);
+    place = read(bytes, name).place;
     return true;
   });
   return place;

@@ -61,9 +61,13 @@ class Records {
   [[nodiscard]] std::filesystem::path file(const std::string& hardware, int tokens) const;
 
  private:
-  /// Sets `record` if it is usable, and otherwise `reason`.
-  Place read(std::string_view bytes, const std::filesystem::path& name, std::optional<Record>& record,
-             std::string& reason) const;
+  struct Contents {
+    Place place;
+    Record record{};       // If it is usable
+    std::string reason{};  // If it is not
+  };
+
+  [[nodiscard]] Contents read(std::string_view bytes, const std::filesystem::path& name) const;
   [[nodiscard]] std::string text_of(const std::string& hardware, const Record& record) const;
 
   const runtime::Compiler& compiler_;

@@ -9,21 +9,12 @@
 
 #include "cache/key.hpp"
 #include "codegen/spec.hpp"
-#include "tuning/record_json.hpp"
+#include "runtime/spec_text.hpp"
 
 namespace moejit::tuning {
 namespace {
 
 constexpr int deepest_nesting = 8;
-
-template <class T>
-std::string field_text(const T& value) {
-  if constexpr (std::is_enum_v<T>) {
-    return std::string(codegen::name_of(value));
-  } else {
-    return fmt::format("{}", value);
-  }
-}
 
 /// False for text that `field_text` would not write.
 template <class T>
@@ -36,7 +27,7 @@ bool read_field(const std::string& text, T& value) {
   } else {
     std::from_chars(text.data(), text.data() + text.size(), value);
   }
-  return field_text(value) == text;
+  return runtime::field_text(value) == text;
 }
 
 void require_sound(bool holds, std::string_view fault) {
@@ -117,11 +108,7 @@ codegen::Config runnable_config(const Json& json, const Spec& spec, const codege
 
 Json describe(const Spec& spec) {
   Json fields = Json::object();
-  codegen::for_each_field(spec, [&](const char* name, const auto& value) { fields[name] = field_text(value); });
-  const Spec defaults;
-  codegen::for_each_field(defaults, [&](const char* name, const auto& value) {
-    if (fields[name] == field_text(value)) fields.erase(name);
-  });
+  for (const auto& [name, text] : runtime::changed_fields(spec)) fields[name] = text;
   return fields;
 }
 
@@ -201,6 +188,18 @@ RecordSubject check_record(std::string_view bytes) {
                   "'lower' ends before its range starts");
   }
   return subject;
+}
+
+bool is_usable_record(std::string_view bytes) {
+  try {
+    const RecordSubject subject = check_record(bytes);
+    if (!subject.spec) return false;
+    codegen::check_buildable(*subject.spec, subject.tokens);
+    std::ignore = record_from(Json::parse(bytes), *subject.spec, subject.target);
+    return true;
+  } catch (const Failure&) {
+    return false;
+  }
 }
 
 }  // namespace moejit::tuning

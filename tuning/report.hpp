@@ -1,7 +1,7 @@
 // A search's results for one token range, as `moejit tune --json` prints them.
 #pragma once
 
-#include "tuning/record_json.hpp"
+#include "tuning/record_file.hpp"
 #include "tuning/search.hpp"
 
 namespace moejit::tuning {

@@ -68,12 +68,10 @@ void Standing::add(Outcome outcome) {
   } else if (earlier->passed()) {
     *earlier = std::move(outcome);
   }
-  const bool has_candidates_queued = effort_ != Effort::exhaustive && outcomes_at_refill_ == 0;
-  if (!has_candidates_queued || !has_tried_required() || fastest(config.family) == nullptr ||
-      is_within(config.family, worth_candidates)) {
-    return;
-  }
-  // Those that were ahead of it are more promising, and only compiled more slowly.
+  const bool queue_holds_candidates = effort_ != Effort::exhaustive && outcomes_at_refill_ == 0;
+  const bool family_is_slow = fastest(config.family) != nullptr && !is_within(config.family, worth_candidates);
+  if (!queue_holds_candidates || !has_tried_required() || !family_is_slow) return;
+  // Drops the family's configs behind this one. Those ahead of it are more promising, and only compiled more slowly.
   const auto is_of_family = [&](const Config& other) { return other.family == config.family; };
   queue_.erase(std::remove_if(behind, queue_.end(), is_of_family), queue_.end());
 }

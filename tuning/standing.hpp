@@ -63,7 +63,7 @@ class Standing {
   std::unordered_set<std::string> seen_;
   std::vector<Outcome> outcomes_;
   double spent_seconds_ = 0;
-  std::size_t outcomes_at_refill_ = 0;
+  std::size_t outcomes_at_refill_ = 0;  // Here and beside; 0 before the first refill
 };
 
 }  // namespace moejit::tuning

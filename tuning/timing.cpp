@@ -34,6 +34,11 @@ int multiplications_per_clock(const codegen::Target& target) {
 
 }  // namespace
 
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
 TimedGraph::TimedGraph(const runtime::Stream& stream, int calls, const std::function<void(int)>& enqueue)
     : stream_(stream), calls_(calls), graph_(stream.get(), [&] {
         for (int call = 0; call < calls; ++call) enqueue(call);
@@ -53,8 +58,7 @@ double TimedGraph::replay_us(int untimed, int replays) const {
   }
   std::vector<double> times(replays);
   for (int replay = 0; replay < replays; ++replay) times[replay] = marks[replay + 1].microseconds_since(marks[replay]);
-  std::ranges::sort(times);
-  return times[replays / 2] / calls_;
+  return median(times) / calls_;
 }
 
 double TimedGraph::measure_us() const {

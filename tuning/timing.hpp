@@ -7,6 +7,8 @@
 
 namespace moejit::tuning {
 
+[[nodiscard]] double median(std::vector<double> values);
+
 /// One graph that holds some calls.
 class TimedGraph {
  public:

@@ -59,12 +59,12 @@ class Tuner {
 
   Json run() {
     states_.front().compiler.require_nvrtc("tuning compiles its candidates");
-    open(0);
+    start_compiling(0);
     const Probe probe(device_, states_.front().compiler);
     Json reports = Json::array();
     for (std::size_t index = 0; index < states_.size(); ++index) {
-      for (std::size_t ahead = 0; ahead <= jobs_compiled_ahead; ++ahead) open(index + ahead);
-      reports.push_back(report_of(index, probe));
+      for (std::size_t ahead = 0; ahead <= jobs_compiled_ahead; ++ahead) start_compiling(index + ahead);
+      reports.push_back(resume_or_tune(index, probe));
       states_[index].queue.reset();
       states_[index].ranges.clear();
       states_[index].compiler.forget();
@@ -90,7 +90,7 @@ class Tuner {
   }
 
   /// Starts a job's first compiles, behind those of the jobs before it.
-  void open(std::size_t index) {
+  void start_compiling(std::size_t index) {
     if (index >= states_.size() || states_[index].queue || !states_[index].earlier.result.empty()) return;
     JobState& state = states_[index];
     const Spec& spec = state.job.specs.front();
@@ -101,7 +101,8 @@ class Tuner {
     compile_ahead(*state.queue, state.ranges, configs_compiled_ahead);
   }
 
-  /// Time that a job leaves goes to those after it.
+  /// Its share of what is left, so time that a job leaves goes to those after it. What it spent before a kill counts
+  /// against that share.
   [[nodiscard]] double seconds_for(std::size_t index) const {
     const double left = plan_.budget_seconds - spent_by_killed_run_ - seconds_since(plan_.start);
     double weights = 0;
@@ -119,7 +120,7 @@ class Tuner {
     last_said_ = Clock::now();
   }
 
-  Json report_of(std::size_t index, const Probe& probe) {
+  Json resume_or_tune(std::size_t index, const Probe& probe) {
     JobState& state = states_[index];
     Json report = Json::parse(state.earlier.result, nullptr, false);
     if (report.is_object()) {
@@ -187,10 +188,15 @@ class Tuner {
           range_report(state.ranges[i], verdicts[i], timed ? contest.limit_us(state.ranges[i].tokens()) : 0));
     }
     store(state, verdicts);
-    if (plan_.effort != Effort::exhaustive) return;
+    if (plan_.effort == Effort::exhaustive) compare_with_grid(index, contest, deadline, verdicts, report);
+  }
 
+  void compare_with_grid(std::size_t index, Contest& contest, double deadline, std::span<const Verdict> verdicts,
+                         Json& report) {
+    const JobState& state = states_[index];
     report["search_seconds"] = state.earlier.seconds + contest.seconds();
-    std::vector<Standing> grid = open_standings(job.specs.front(), device_.target, state.serving, Effort::exhaustive);
+    std::vector<Standing> grid =
+        open_standings(state.job.specs.front(), device_.target, state.serving, Effort::exhaustive);
     for (const Standing& range : state.ranges) resume(grid, range.outcomes());
     resume(grid, state.grid_journal.read().outcomes);
     const std::vector<Verdict> best = search_with(state.grid_journal, index, grid, contest, deadline);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tuning/contest.hpp"
-#include "tuning/record_json.hpp"
+#include "tuning/record_file.hpp"
 
 namespace moejit::tuning {
 

@@ -1,4 +1,5 @@
 // The shared library, as an engine calls it, over the stand-in driver and compiler.
+#include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
 
@@ -6,10 +7,11 @@
 #include "codegen/names.hpp"
 #include "moejit/import.hpp"
 #include "moejit/ops.hpp"
+#include "runtime/cores.hpp"
 #include "tests/cache/disk.hpp"
 #include "tests/runtime/described.hpp"
 #include "tests/runtime/stand_in.hpp"
-#include "tuning/record.hpp"
+#include "tuning/tuner.hpp"
 
 namespace {
 thread_local std::size_t allocations = 0;
@@ -222,6 +224,36 @@ TEST_F(ApiTest, ACacheBuiltWithoutAGpuServesAPlanThatMayNotCompile) {
   EXPECT_THAT(warnings, IsEmpty());
   options.no_compile = false;
   EXPECT_THAT([&] { build_cache(small_spec, "sm_80", options); }, fails_with("not stored", "no writable cache"));
+}
+
+TEST_F(ApiTest, ABuildStopsAtTheFirstKernelThatTheCacheRefuses) {
+  overwrite(scratch.path() / "entries", "");
+  options.max_tokens = 16384;
+  EXPECT_THAT([&] { build_cache(large_spec, "sm_90a", options); }, fails_with("not stored", "cannot write"));
+  EXPECT_LE(state().compiles, runtime::usable_cores());
+}
+
+TEST_F(ApiTest, AResumedTuneSkipsAFinishedLayerAndTriesAFailedOneAgain) {
+  state().allocates = true;
+  const runtime::Device device = runtime::open_device();
+  const runtime::ContextScope scope(device);
+  const runtime::Settings settings{.cache = {.writable = scratch.path()}, .nvrtc = stand_in::library_path()};
+  // The stand-in times nothing, so only a layer with nothing to time can finish.
+  const Spec untimed{.experts = 8, .top_k = 1, .hidden = 128, .intermediate = 128, .layout = Layout::batched};
+  tuning::TunePlan plan{.jobs = {{"first", {untimed}, 1}, {"second", {small_spec}, 1}}, .budget_seconds = 1e-9};
+  tuning::Watch watch;
+  struct Killed {};
+  plan.progress = [](std::string_view text) {
+    if (text.ends_with("second: failed")) throw Killed{};
+  };
+  EXPECT_THROW(std::ignore = tuning::tune(device, settings, plan, watch), Killed);
+
+  std::vector<std::string> said;
+  plan.progress = [&](std::string_view text) { said.emplace_back(text); };
+  plan.budget_seconds = 2e-9;
+  const std::string error = tuning::tune(device, settings, plan, watch).at(1).at("error");
+  EXPECT_THAT(error, HasSubstr("the budget of 2e-09 s"));
+  EXPECT_THAT(said, testing::ElementsAre("[1/2] first: already tuned", "[2/2] second: failed"));
 }
 
 TEST_F(ApiTest, CachedDefaultsServeWhereARecordsKernelsAreMissing) {

@@ -184,7 +184,9 @@ TEST_F(Build, MakesRoomWithOtherKernelsOrSaysThatItCannot) {
   EXPECT_EQ(report(command + " --routed-scale 2 --no-compile")["cached"], kernels);
   EXPECT_EQ(std::ssize(files_under(folder.path() / "cache")), kernels);
   variables = "MOEJIT_CACHE_LIMIT=1k";
+  const auto before = files_under(folder.path() / "cache");
   EXPECT_THAT(run(command).err, HasSubstr("raise MOEJIT_CACHE_LIMIT"));
+  EXPECT_THAT(files_under(folder.path() / "cache"), testing::UnorderedElementsAreArray(before));
 }
 
 }  // namespace

@@ -78,6 +78,7 @@ TEST_F(CacheCommand, WhatIsRefusedLeavesTheCacheAsItWas) {
       {"bad", replaced(tar, "8.25", "8.26"), "checksum"},
       {"bad", with("entries/" + key, cache::seal_entry("another key", "cubin")), "altered"},
       {"bad", with("../outside", "text"), "\"../outside\""},
+      {"bad", with("two\nlines", "text"), R"("two\x0alines")"},
       {"bad", with("records/../../outside.json", good), "belongs at"},
       {"bad", with(record, replaced(good, "\"format\": 1", "\"format\": 2")), "newer"},
       {"bad.json", good.substr(0, good.size() / 2), "bad.json"},
@@ -152,6 +153,17 @@ TEST_F(CacheCommand, ARecordThatGotNoTimeNeitherHidesNorConflictsWithAnother) {
 
   overwrite(root / "rival.json", record_text("another winner"));
   EXPECT_THAT(run("build --records built --records rival.json --cache both").err, HasSubstr("and differs"));
+}
+
+TEST_F(CacheCommand, ExportTakesTheRecordThatAPlanWouldAndNamesTheOther) {
+  overwrite(root / "retired.json", record_text("an earlier release's winner"));
+  report("cache import retired.json --cache old");
+  for (const auto& [layers, warning] :
+       {std::pair{"old:built", " is exported in place of"}, std::pair{"built:old", " is not exported"}}) {
+    variables = fmt::format("MOEJIT_CACHE_PATH={}", layers);
+    EXPECT_THAT(run("cache export layers.tar.gz").err, HasSubstr(record + warning));
+    EXPECT_EQ(contents_of(root / "layers.tar.gz"), contents_of(root / "bundle.tar.gz"));
+  }
 }
 
 TEST_F(CacheCommand, RecordsAreFoundBehindLinksAndNotInHiddenFolders) {

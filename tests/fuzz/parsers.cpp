@@ -15,7 +15,7 @@
 #include "codegen/spec.hpp"
 #include "runtime/stored_kernel.hpp"
 #include "tests/cli/records.hpp"
-#include "tuning/record_json.hpp"
+#include "tuning/record_file.hpp"
 
 namespace moejit::fuzz {
 namespace {

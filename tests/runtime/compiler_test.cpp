@@ -1,12 +1,11 @@
 #include "runtime/compiler.hpp"
 
-#include <sched.h>
-
 #include <csignal>
 #include <latch>
 #include <set>
 #include <thread>
 
+#include "runtime/cores.hpp"
 #include "tests/cache/disk.hpp"
 #include "tests/runtime/described.hpp"
 #include "tests/runtime/stand_in.hpp"
@@ -69,16 +68,29 @@ TEST_F(CompilerTest, CompilesEachDistinctSourceOnceAndThenReadsIt) {
 }
 
 TEST_F(CompilerTest, CompilesOnSeveralCoresAtOnce) {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) < 2) GTEST_SKIP() << "There is one core";
+  if (usable_cores() < 2) GTEST_SKIP() << "There is one core";
   std::latch both_started(2);
   state().while_compiling = [&] { both_started.arrive_and_wait(); };
   EXPECT_EQ(Compiler(settings, target).cubins(std::array{first, second}).size(), 2U);
 }
 
+TEST_F(CompilerTest, AContainersQuotaLimitsTheCores) {
+  const std::size_t all = usable_cores(root);
+  const auto with = [&](const char* file, const char* text) {
+    overwrite(root / file, text);
+    return usable_cores(root);
+  };
+  EXPECT_EQ(with("cpu.max", "50000 100000\n"), 1U);
+  EXPECT_EQ(with("cpu.max", "900000000 100000\n"), all);
+  EXPECT_EQ(with("cpu.max", "max 100000\n"), all);
+  fs::create_directory(root / "cpu");
+  overwrite(root / "cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(with("cpu/cpu.cfs_quota_us", "100000\n"), 1U);
+  EXPECT_EQ(with("cpu/cpu.cfs_quota_us", "-1\n"), all);
+}
+
 TEST_F(CompilerTest, CandidatesReachTheDiskOnlyWhenAPlanWantsThem) {
   Compiler compiler(settings, target);
-  EXPECT_EQ(compiler.attempt({&first, 1}, Compiler::Clock::now()).at(0).cubin, nullptr);
   EXPECT_NE(compiler.attempt(std::array{first, second}).at(1).cubin, nullptr);
   EXPECT_THAT(files_under(root), IsEmpty());
   compiler.cubins({&second, 1});
@@ -125,7 +137,6 @@ TEST_F(CompilerTest, ServesFromMemoryWhenNothingCanBeWritten) {
   settings.cache.writable = root / "file" / "cache";
   Compiler compiler(settings, target);
   EXPECT_EQ(compiler.cubins(std::array{first, second}).at(1)->bytes, second.text);
-  EXPECT_EQ(compiler.counts().unstored, 2);
   EXPECT_EQ(warnings.size(), 1U);
 }
 

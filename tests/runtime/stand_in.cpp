@@ -78,7 +78,6 @@ CUresult cuGetErrorString(CUresult /*error*/, const char** text) { return answer
 CUresult cuDeviceGetCount(int* count) { return answer(count, 2); }
 CUresult cuDeviceGet(CUdevice* gpu, int ordinal) { return answer(gpu, ordinal); }
 CUresult cuDeviceGetName(char* name, int /*size*/, CUdevice /*gpu*/) { return answer(name, 'X'); }
-CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*gpu*/) { return answer(bytes, 80ULL << 30); }
 CUresult cuMemGetInfo(size_t* free, size_t* total) { return answer(free, *total = 0); }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*gpu*/) {
@@ -220,8 +219,6 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   CUresult name() { return CUDA_ERROR_NOT_SUPPORTED; }
 #define MOEJIT_REFUSE(name) MOEJIT_REFUSE_AS(refuse_##name, MOEJIT_SYMBOL_NAME(name))
 MOEJIT_REFUSE(cuStreamQuery)
-MOEJIT_REFUSE(cuStreamWaitEvent)
-MOEJIT_REFUSE(cuStreamIsCapturing)
 MOEJIT_REFUSE(cuStreamBeginCapture)
 MOEJIT_REFUSE(cuStreamEndCapture)
 MOEJIT_REFUSE(cuEventCreate)
@@ -232,7 +229,6 @@ MOEJIT_REFUSE(cuGraphInstantiateWithFlags)
 MOEJIT_REFUSE(cuGraphLaunch)
 MOEJIT_REFUSE(cuGraphDestroy)
 MOEJIT_REFUSE(cuGraphExecDestroy)
-MOEJIT_REFUSE(cuFuncGetAttribute)
 MOEJIT_REFUSE_AS(refuse_elapsed_time, "cuEventElapsedTime")
 
 // NVRTC's "cubin" is the source itself.

@@ -83,6 +83,8 @@ struct TuningOnGpu : testing::Test {
   [[nodiscard]] std::unique_ptr<runtime::Compiler> new_compiler() const {
     runtime::Settings settings = runtime::settings_from_environment();
     settings.cache = {.writable = folder.path()};
+    settings.tune = true;
+    settings.tune_seconds = 2;
     return std::make_unique<runtime::Compiler>(settings, device.target, runtime::driver().version);
   }
 
@@ -199,12 +201,12 @@ TEST_F(TuningOnGpu, RoutingIsDrawnToMatchADistinctExpertCount) {
 }
 
 TEST_F(TuningOnGpu, ASecondUseSearchesAndCompilesNothing) {
-  const Choices first = choose_configs(device, *compiler, plain, 64, Search::if_unrecorded, 2);
+  const Choices first = choose_configs(device, *compiler, plain, 64);
   EXPECT_EQ(first.searched, std::ssize(first.records));
   const runtime::Plan plan(device, *compiler, plain, 64, first.configs);
 
   const auto later = new_compiler();
-  const Choices second = choose_configs(device, *later, plain, 64, Search::if_unrecorded, 2);
+  const Choices second = choose_configs(device, *later, plain, 64);
   const runtime::Plan again(device, *later, plain, 64, second.configs);
   EXPECT_EQ(second.configs, first.configs);
   EXPECT_EQ(second.searched, 0);

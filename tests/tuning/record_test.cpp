@@ -10,7 +10,7 @@
 #include "tuning/built_in.hpp"
 #include "tuning/choose.hpp"
 #include "tuning/probe.hpp"
-#include "tuning/record_json.hpp"
+#include "tuning/record_file.hpp"
 
 namespace moejit::tuning {
 namespace {
@@ -43,6 +43,12 @@ struct RecordTest : testing::Test {
   Record record{ends.back(), codegen::candidate_configs(spec, {}, ends.back()).at(1), 12.5, 10.25, 7};
   std::filesystem::path file = folder.path() / records.file(hardware, record.tokens);
 
+  [[nodiscard]] Choices choose_unsearched(const runtime::Device& device) const {
+    runtime::Settings settings = compiler.settings();
+    settings.tune = false;
+    runtime::Compiler untuning(settings, {});
+    return choose_configs(device, untuning, spec, max_tokens);
+  }
   [[nodiscard]] std::string read() const { return contents_of(file); }
   void write(const std::string& text) const { overwrite(file, text); }
   void store_with(const std::string& from, const std::string& to) const {
@@ -57,10 +63,9 @@ TEST_F(RecordTest, IsFoundByWhatTheHardwareIsAndNotByItsName) {
   ASSERT_TRUE(records.store(hardware, record));
   runtime::Device device = h100();
   device.name += " (rev 2)";
-  EXPECT_EQ(choose_configs(device, compiler, spec, max_tokens, Search::never, 1).records.back(), record);
+  EXPECT_EQ(choose_unsearched(device).records.back(), record);
   device.multiprocessors = 114;
-  EXPECT_EQ(choose_configs(device, compiler, spec, max_tokens, Search::never, 1).configs,
-            runtime::default_configs(spec, {}, max_tokens));
+  EXPECT_EQ(choose_unsearched(device).configs, runtime::default_configs(spec, {}, max_tokens));
 }
 
 TEST_F(RecordTest, BelongsToOneSpecAndOneTarget) {
@@ -128,7 +133,7 @@ TEST_F(RecordTest, SaysWhereItBelongsEvenWithAFieldOfALaterRelease) {
 TEST_F(RecordTest, AHandoverInsideARangeReachesThePlan) {
   record.lower = {160, codegen::default_config(spec, {}, 256)};
   ASSERT_TRUE(records.store(hardware, record));
-  const Choices choices = choose_configs(h100(), compiler, spec, max_tokens, Search::never, 1);
+  const Choices choices = choose_unsearched(h100());
   EXPECT_EQ(choices.records.back(), record);
   const auto programs = runtime::generate_ranges(spec, {}, max_tokens, choices.configs);
   for (int tokens = 129; tokens <= 256; ++tokens) {
@@ -168,7 +173,7 @@ TEST_F(RecordTest, APresetIsNotSearchedAndIsBuiltAsRecordedUntilItsUserTunesIt) 
   for (const char* name : {"qwen3.5-35b", "mixtral-8x7b", "deepseek-v3", "gpt-oss-120b", "llama4-maverick"}) {
     SCOPED_TRACE(name);
     const Spec preset = models::find_model(name).layers.front().spec;
-    const Choices choices = choose_configs(h100(), compiler, preset, 16384, Search::if_unrecorded, 1);
+    const Choices choices = choose_configs(h100(), compiler, preset, 16384);
     ASSERT_THAT(warnings, ElementsAre());
     EXPECT_THAT(known_configs(compiler, preset, 16384), testing::Contains(choices.configs));
     const Record own{256, codegen::candidate_configs(preset, {}, 256).back(), 2, 1, 7};
@@ -238,24 +243,25 @@ TEST_F(RecordTest, ConcurrentWritersLoseNothingAndThenNothingIsSearched) {
       for (const Record& one : written) writers.emplace_back([&] { EXPECT_TRUE(records.store(hardware, one)); });
     }
   }
-  const Choices choices = choose_configs(h100(), compiler, spec, max_tokens, Search::if_unrecorded, 1);
+  const Choices choices = choose_configs(h100(), compiler, spec, max_tokens);
   EXPECT_EQ(choices.records, written);
   EXPECT_EQ(choices.searched, 0);
   EXPECT_THAT(warnings, ElementsAre());
 }
 
 TEST_F(RecordTest, ASearchThatCannotRunKeepsTheDefaultsAndRecordsNothing) {
-  const Choices choices = choose_configs(h100(), compiler, spec, max_tokens, Search::if_unrecorded, 1);
+  const Choices choices = choose_configs(h100(), compiler, spec, max_tokens);
   EXPECT_EQ(choices.configs, runtime::default_configs(spec, {}, max_tokens));
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("not tuning")));
   EXPECT_THAT(records.hardware_keys(), ElementsAre());
-  EXPECT_THROW((void)choose_configs(h100(), compiler, spec, max_tokens, Search::if_unrecorded, NAN), Failure);
+  runtime::Compiler without_budget({.tune_seconds = NAN}, {});
+  EXPECT_THROW((void)choose_configs(h100(), without_budget, spec, max_tokens), Failure);
 }
 
 TEST_F(RecordTest, OneThatGotNoTimeFollowsTheCurrentDefault) {
   record.candidates_tried = 0;
   store_with(to_string(record.config), "retired-family");
-  const Choices choices = choose_configs(h100(), compiler, spec, max_tokens, Search::never, 1);
+  const Choices choices = choose_unsearched(h100());
   EXPECT_EQ(choices.configs, runtime::default_configs(spec, {}, max_tokens));
   EXPECT_TRUE(records.find(hardware, record.tokens));
   EXPECT_THAT(warnings, ElementsAre());

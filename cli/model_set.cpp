@@ -1,8 +1,8 @@
-#include "cli/tune_layers.hpp"
+#include "cli/model_set.hpp"
 
 #include <algorithm>
 
-#include "cli/gpu.hpp"
+#include "codegen/error.hpp"
 #include "codegen/spec.hpp"
 
 namespace moejit::cli {
@@ -63,8 +63,8 @@ void add_shardings(std::vector<NamedSpec>& layers, ModelOptions options, const M
   }
   if (refusals.size() == models.tp.size() * models.ep.size()) throw Failure(refusals.at(0).second);
   for (const auto& [flags, refusal] : refusals) {
-    fmt::print(stderr, "moejit: warning: leaving out {} with {}: {}\n",
-               options.names.empty() ? "the layer" : options.names.front(), flags, refusal.what());
+    warn("leaving out {} with {}: {}", options.names.empty() ? "the layer" : options.names.front(), flags,
+         refusal.what());
   }
 }
 
