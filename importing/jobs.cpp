@@ -110,13 +110,14 @@ class Call {
   }
 
   Stack group_index(const moejit_projection& given) {
-    Form form{{&given == &source_.down ? slice_.full_width : spec_.hidden}, {DType::int32}};
-    if (!codegen::packing_of(spec_).is_integer() || setup_.checkpoint == Checkpoint::awq) form = {};
+    const bool may_have_one = codegen::packing_of(spec_).is_integer() && setup_.checkpoint != Checkpoint::awq;
+    const int depth = &given == &source_.down ? slice_.full_width : spec_.hidden;
     require(!spec_.act_order || exists(given.group_index),
             "{}.group_index is missing; with act_order, each projection needs its own, and gate and up also need "
             "gate's and down's",
             name_of(given));
-    return input(given, &moejit_projection::group_index, "group_index", form, false);
+    return input(given, &moejit_projection::group_index, "group_index",
+                 may_have_one ? Form{{depth}, {DType::int32}} : Form{}, false);
   }
 
   /// A fused projection has one, or one for each half.
