@@ -1,1 +1,1 @@
-moejit_test(compile_tests compile SOURCES compile_test.cpp USES moejit_runtime)
+moejit_test(compile_tests compile SOURCES layer_test.cpp ops_test.cpp USES moejit_importing moejit_ops)

@@ -1,2 +1,1 @@
 moejit_machine_tests(ops SOURCES rows_test.cpp sort_test.cpp top_k_test.cpp USES moejit_cases)
-moejit_test(ops_compile_tests compile SOURCES compile_test.cpp USES moejit_importing moejit_ops)

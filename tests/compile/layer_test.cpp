@@ -1,20 +1,18 @@
 // What can be known of each architecture's kernels without that GPU.
 #include <gmock/gmock.h>
 
-#include <future>
 #include <map>
 #include <set>
 
 #include "codegen/choice.hpp"
 #include "codegen/spec.hpp"
 #include "runtime/plan.hpp"
+#include "tests/compile/clean_compiles.hpp"
 
 namespace moejit {
 namespace {
 
-using testing::AllOf;
 using testing::HasSubstr;
-using testing::Not;
 
 constexpr int max_tokens = 16384;
 
@@ -62,26 +60,9 @@ std::vector<Spec> quantized_specs() {
   return specs;
 }
 
-using Kernels = std::map<std::string, codegen::KernelSource>;
-
-void expect_clean_compiles(const Kernels& kernels, const codegen::Target& target) {
-  const runtime::Nvrtc nvrtc(runtime::settings_from_environment(), target);
-  const std::vector<std::string> options = codegen::compile_options(target);
-  std::map<std::string, std::future<runtime::Cubin>> cubins;
-  for (const auto& [label, kernel] : kernels) {
-    cubins[label] = std::async(std::launch::async, &runtime::Nvrtc::compile, &nvrtc,
-                               runtime::Source{kernel.name, kernel.text}, std::span(options));
-  }
-  for (auto& [label, cubin] : cubins) {
-    EXPECT_THAT(cubin.get().log, AllOf(HasSubstr(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"),
-                                       Not(HasSubstr("Potential Performance Loss"))))
-        << label;
-  }
-}
-
 TEST(Features, EveryRouterActivationAndLayoutCompilesCleanly) {
   const codegen::Target target;
-  Kernels kernels;
+  LabelledKernels kernels;
   // The first few-token kernel both routes and activates.
   constexpr auto activations = static_cast<std::size_t>(Activation::none);
   for (std::size_t i = 0; i < std::max(codegen::names<Router>.size(), activations); ++i) {
@@ -105,7 +86,7 @@ TEST(Features, EveryRouterActivationAndLayoutCompilesCleanly) {
 
 TEST(Features, GemmsOnOtherLibrariesLayoutsCompileCleanly) {
   const codegen::Target target;
-  Kernels kernels;
+  LabelledKernels kernels;
   for (const WeightLayout layout : {WeightLayout::marlin, WeightLayout::wna16}) {
     const Spec spec{.experts = 128,
                     .top_k = 8,
@@ -127,7 +108,7 @@ TEST(Features, GemmsOnOtherLibrariesLayoutsCompileCleanly) {
 
 TEST(Features, SumsOfManySlotsCompileCleanly) {
   const codegen::Target target;
-  Kernels kernels;
+  LabelledKernels kernels;
   for (const int top_k : {13, 16, 22, 32}) {
     Spec spec = many_small_experts;
     spec.top_k = top_k;
@@ -175,7 +156,7 @@ TEST_P(Architecture, DefaultPlansFitSharedMemory) {
 
 TEST_P(Architecture, EveryKindOfKernelCompilesCleanly) {
   // Of each kind, the kernel for the most tokens: it has the largest tile.
-  Kernels kernels;
+  LabelledKernels kernels;
   std::set<codegen::Step> steps;
   for (const Spec& spec : {many_small_experts, most_features}) {
     for (const codegen::Program& program : default_plan(spec, target)) {
@@ -202,7 +183,7 @@ TEST_P(Architecture, EveryKindOfKernelCompilesCleanly) {
 TEST_P(Architecture, QuantizedKernelsCompileCleanly) {
   const std::map<int, WeightFormat> one_format{
       {86, WeightFormat::int4}, {89, WeightFormat::fp8_block}, {100, WeightFormat::mxfp4}, {120, WeightFormat::nvfp4}};
-  Kernels kernels;
+  LabelledKernels kernels;
   for (const Spec& spec :
        one_format.contains(target.sm) ? std::vector{quantized(one_format.at(target.sm))} : quantized_specs()) {
     for (const codegen::Program& program : default_plan(spec, target)) {

@@ -3,19 +3,18 @@
 
 #include "importing/format.hpp"
 #include "ops/sources.hpp"
-#include "runtime/nvrtc.hpp"
+#include "tests/compile/clean_compiles.hpp"
 
 namespace moejit::ops {
 namespace {
 
-void expect_clean_compiles(std::span<const codegen::KernelSource> kernels, const codegen::Target& target) {
-  const runtime::Nvrtc nvrtc(runtime::settings_from_environment(), target);
+void expect_small_and_clean(std::span<const codegen::KernelSource> kernels, const codegen::Target& target) {
+  LabelledKernels by_text;
   for (const codegen::KernelSource& kernel : kernels) {
-    EXPECT_THAT(nvrtc.compile({kernel.name, kernel.text}, codegen::compile_options(target)).log,
-                testing::HasSubstr(" 0 bytes stack frame, 0 bytes spill stores"))
-        << kernel.text;
     EXPECT_LE(kernel.shared_bytes, codegen::Target{.sm = 86}.shared_bytes());
+    by_text[kernel.text] = kernel;
   }
+  expect_clean_compiles(by_text, target);
 }
 
 TEST(Ops, EveryKindCompilesCleanly) {
@@ -32,7 +31,7 @@ TEST(Ops, EveryKindCompilesCleanly) {
       {120, {.experts = 8, .top_k = 2, .hidden = 4096, .intermediate = 768, .dtype = DType::fp32}}};
   for (const auto& [sm, spec] : models) {
     for (const Kind kind : {Kind::top_k, Kind::align, Kind::expand, Kind::activation, Kind::sum}) {
-      expect_clean_compiles(program_for(kind, spec, {.sm = sm}).kernels, {.sm = sm});
+      expect_small_and_clean(program_for(kind, spec, {.sm = sm}).kernels, {.sm = sm});
     }
   }
 }
@@ -58,7 +57,7 @@ TEST(Import, NvrtcFoldsTheBitPlacesIntoConstants) {
       {{.weights = WeightFormat::nvfp4}, Checkpoint::compressed_tensors},
       {{.weights = WeightFormat::fp8_block}, Checkpoint::fp8_block}};
   for (const auto& [spec, checkpoint] : formats)
-    expect_clean_compiles(importing::kernel_sources(spec, checkpoint), {.sm = 80});
+    expect_small_and_clean(importing::kernel_sources(spec, checkpoint), {.sm = 80});
 }
 
 }  // namespace
