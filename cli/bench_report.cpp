@@ -110,11 +110,12 @@ void BenchReport::finish() const {
     if (measurement.read_us) over_read.push_back(*measurement.time_us / *measurement.read_us);
     if (const auto ratio = speedup(*line->row, measurement)) speedups.push_back(*ratio);
   }
-  const auto least_speedup = speedups.empty() ? std::nullopt : std::optional(std::ranges::min(speedups));
+  std::optional<double> least_speedup;
+  if (!speedups.empty()) least_speedup = std::ranges::min(speedups);
 
   fmt::print(table_, "Geometric means over the {} rows with a right result: {} us, {} x the read limit\n",
              fastest.size(), fixed(geometric_mean(times), 2), fixed(geometric_mean(over_read), 3));
-  if (!speedups.empty()) {
+  if (least_speedup) {
     fmt::print(table_, "best_peer_us / time_us over {} rows: geometric mean {}, least {}\n", speedups.size(),
                fixed(geometric_mean(speedups), 3), fixed(least_speedup, 3));
   }
