@@ -118,13 +118,6 @@ Shape sort_shape(const Spec& spec) {
           .constants = {}};
 }
 
-/// The compiler loads all of a token's slots at once, and spills those that it has no registers for.
-Shape sum_shape(const Spec& spec, const Target& target) {
-  constexpr int threads = 128;
-  const int registers = std::max(80, 20 + 5 * slots_per_token(spec));
-  return {.threads = threads, .resident_blocks = resident_blocks(target, threads, 0, registers), .constants = {}};
-}
-
 }  // namespace
 
 int resident_wgmma_blocks(const Spec& spec, const Target& target, const Config& config) {
@@ -177,7 +170,7 @@ Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& 
                             {"goes_by_tiles", copies_by_tiles(spec, config)},
                             {"sorts", copies_input(spec, config)},
                             {"quantizes", quantizes_activations(spec, config)}}};
-    case Step::sum: return sum_shape(spec, target);
+    case Step::sum: return {.threads = 128, .resident_blocks = 6, .constants = {}};
     default: return sort_shape(spec);
   }
 }

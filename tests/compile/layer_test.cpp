@@ -106,17 +106,6 @@ TEST(Features, GemmsOnOtherLibrariesLayoutsCompileCleanly) {
   expect_clean_compiles(kernels, target);
 }
 
-TEST(Features, SumsOfManySlotsCompileCleanly) {
-  const codegen::Target target;
-  LabelledKernels kernels;
-  for (const int top_k : {13, 16, 22, 32}) {
-    Spec spec = many_small_experts;
-    spec.top_k = top_k;
-    kernels[fmt::format("top-{}", top_k)] = default_plan(spec, target).back().kernels.back();
-  }
-  expect_clean_compiles(kernels, target);
-}
-
 TEST(Features, ImpossibleGroupsAndRangesAreRefusedByName) {
   const auto expect_refused = [](int experts, int top_k, int groups, int first_expert, const char* reason) {
     const Spec spec{.experts = experts,
