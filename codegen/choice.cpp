@@ -145,13 +145,19 @@ class Chooser {
     }
   }
 
-  [[nodiscard]] Config wgmma_config(int tokens, int rows, int stages, bool copies = false) const {
+  [[nodiscard]] Config wgmma_config(int tokens, int rows, int stages, bool copies = false, bool paired = false) const {
     const Tile tile{rows, is_bytewise(spec_) ? 128 : 64, stages, rows / 32};
-    return {Family::wgmma, tokens, tile, tile, copies};
+    return {Family::wgmma, tokens, tile, tile, copies, paired};
   }
 
   /// A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
   [[nodiscard]] bool copy_pays(int least_rows) const { return spec_.intermediate >= 2048 && mean_rows() > least_rows; }
+
+  /// A pair reads an expert's weights once for two tiles, but rounds their number up to an even one. That pays where
+  /// an expert has about two tiles, or so many rows and weights that the rounding is lost in them.
+  [[nodiscard]] bool pairs_pay() const {
+    return mean_rows() > 112 && (mean_rows() <= 352 || mean_rows() > 1536 || spec_.intermediate >= 2048);
+  }
 
   /// A packed stage holds few bytes, so it takes all the stages that fit to keep memory busy.
   void offer_packed_wgmma_tile(int tokens, int depth, bool copies = false, int resident_blocks = 1) {
@@ -199,7 +205,9 @@ class Chooser {
       // A wider tile costs nothing under even routing, and spares a popular expert a second pass.
       if (mean_rows() <= 4 && busiest_rows() <= 32) offer(wgmma_config(32, 128, 6));
       if (busiest_rows() <= 96) offer(wgmma_config(96, 128, 7));
-      for (const bool copies : {copy_pays(256), false, true}) offer(wgmma_config(176, 256, 4, copies));
+      for (const bool paired : {pairs_pay(), false, true}) {
+        for (const bool copies : {copy_pays(256), false, true}) offer(wgmma_config(176, 256, 4, copies, paired));
+      }
       if (mean_rows() <= 256) offer(wgmma_config(176, 128, 5));
     }
   }

@@ -106,6 +106,7 @@ std::string to_string(const Config& config) {
   std::string text =
       fmt::format("{}:t{}:{}:{}", name_of(config.family), config.tokens, tile(config.up), tile(config.down));
   if (config.copies_input) text += ":copy";
+  if (config.paired) text += ":pair";
   return text;
 }
 
@@ -120,7 +121,8 @@ std::optional<Config> parse_config(std::string_view text) {
   const int fields = std::sscanf(std::string(text.substr(family.size())).c_str(),
                                  ":t%6d:%6dx%6ds%6dw%6d:%6dx%6ds%6dw%6d", &config.tokens, &up.rows, &up.depth,
                                  &up.stages, &up.warps, &down.rows, &down.depth, &down.stages, &down.warps);
-  config.copies_input = text.ends_with(":copy");
+  config.copies_input = text.find(":copy") != std::string_view::npos;
+  config.paired = text.ends_with(":pair");
   if (fields < 9 || !is_known(config.family) || to_string(config) != text) return {};
   return config;
 }
@@ -139,6 +141,9 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
   if (config.copies_input && (config.family != Family::wgmma || spec.layout != Layout::tokens || spec.gemm_only ||
                               copies_input(spec, {config.family, 0, {}, {}}))) {
     return "copying the input is a choice only where a layer's wgmma kernel would otherwise gather it";
+  }
+  if (config.paired && (config.family != Family::wgmma || is_packed(spec))) {
+    return "only the wgmma kernel's blocks pair up, and only for weights that are not packed";
   }
   if (spec.gemm_only && config.down != config.up) return "a GEMM alone has one tile, so the two must be equal";
   if (spec.weight_layout == WeightLayout::marlin && config.up.rows < 64) return "Marlin's columns come 64 at a time";

@@ -34,6 +34,7 @@ struct Config {
   Tile up;
   Tile down;                  ///< wgmma: the same as `up`
   bool copies_input = false;  ///< wgmma: the input is copied into expert order, which spares the GEMM a gather
+  bool paired = false;        ///< wgmma: two blocks take twice the tokens, and share one read of the weights
 
   friend bool operator==(const Config&, const Config&) = default;
 };

@@ -21,10 +21,10 @@ int routing_blocks(const Spec& spec, int tokens) {
 }
 
 /// Each expert's first row starts a tile; after that it takes a full tile to start another.
-int64_t most_row_tiles(const Spec& spec, int tokens, int tile_rows) {
+int64_t most_row_tiles(const Spec& spec, int tokens, int most_rows) {
   const int64_t slots = slot_count(spec, tokens);
   const int64_t started = std::min<int64_t>(expert_count(spec), slots);
-  return started + (slots - started) / tile_rows;
+  return started + (slots - started) / most_rows;
 }
 
 int weight_tiles(const Spec& spec, bool up, const Config& config) {
@@ -69,7 +69,7 @@ int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens
   const Spec& spec = program.spec;
   const int up = weight_tiles(spec, true, program.config);
   const int down = spec.gemm_only ? 0 : weight_tiles(spec, false, program.config);
-  const int64_t row_tiles = most_row_tiles(spec, tokens, program.config.tokens);
+  const int64_t row_tiles = most_row_tiles(spec, tokens, tile_rows(program.config));
   switch (kernel.step) {
     case Step::few_up: return slot_count(spec, tokens) * up;
     case Step::few_down: return down;
@@ -82,9 +82,11 @@ int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens
       return ceil_div<int64_t>(int64_t{tokens} * ceil_div(spec.hidden, copy_run_columns), kernel.threads / 32);
     case Step::stream_up: return row_tiles * up;
     case Step::stream_down: return row_tiles * down;
-    case Step::wgmma:
-      return std::min<int64_t>(row_tiles * (up + down),
-                               int64_t{multiprocessors} * resident_wgmma_blocks(spec, program.target, program.config));
+    case Step::wgmma: {
+      const int together = blocks_per_tile(program.config);
+      const int resident = multiprocessors * resident_wgmma_blocks(spec, program.target, program.config);
+      return together * std::min<int64_t>(row_tiles * (up + down), std::max(resident / together, 1));
+    }
     case Step::sum: break;
   }
   return ceil_div<int64_t>(int64_t{tokens} * spec.hidden / 8, kernel.threads);
@@ -102,7 +104,7 @@ Schedule schedule(const Program& program, const device::Args& args, void* worksp
   Schedule result;
   if (args.tokens == 0) return result;
   result.params.args = args;
-  result.params.tile_rows = program.config.tokens;
+  result.params.tile_rows = tile_rows(program.config);
   divide_workspace(program.spec, args.tokens, reinterpret_cast<std::uintptr_t>(workspace), result.params.scratch);
   if (program.config.family == Family::wgmma) result.maps = tensor_maps(program, result.params);
   for (const KernelSource& kernel : program.kernels) {

@@ -90,8 +90,8 @@ int wgmma_bytes(const Spec& spec, const Config& config, int jobs) {
   const int ring_bytes =
       tile.stages *
       aligned(tile_bytes(spec, tile) + 128 * wgmma_slices(spec, config) * config.tokens + scale_bytes, 1024);
-  const int bytes =
-      ring_bytes + tile.warps * staging_bytes + 16 * tile.stages + 32 + jobs * (48 + config.tokens * sorted_row_bytes);
+  const int bytes = ring_bytes + tile.warps * staging_bytes + 24 * tile.stages + (is_bytewise(spec) ? 96 : 64) +
+                    jobs * (48 + config.tokens * sorted_row_bytes);
   // Padded stages align the whole struct to 1 KB.
   return spec.weights == WeightFormat::native ? bytes : aligned(bytes, 1024);
 }
@@ -101,7 +101,9 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
   while (jobs > 2 && wgmma_bytes(spec, config, jobs) > target.shared_bytes()) --jobs;
   Shape shape = gemm_shape(config.up, config.tokens, 128 + 32 * config.up.warps, wgmma_bytes(spec, config, jobs));
   shape.resident_blocks = resident_wgmma_blocks(spec, target, config);
+  shape.paired = config.paired;
   shape.constants.insert(shape.constants.end(), {{"jobs", jobs},
+                                                 {"blocks_per_tile", blocks_per_tile(config)},
                                                  {"slices", wgmma_slices(spec, config)},
                                                  {"box_rows", token_box_rows(config)},
                                                  {"resident_blocks", shape.resident_blocks},
@@ -118,10 +120,18 @@ Shape sort_shape(const Spec& spec) {
           .constants = {}};
 }
 
+/// The compiler loads all of a token's slots at once, and spills those that it has no registers for.
+Shape sum_shape(const Spec& spec, const Target& target) {
+  constexpr int threads = 128;
+  const int registers = std::max(80, 20 + 5 * slots_per_token(spec));
+  return {.threads = threads, .resident_blocks = resident_blocks(target, threads, 0, registers), .constants = {}};
+}
+
 }  // namespace
 
 int resident_wgmma_blocks(const Spec& spec, const Target& target, const Config& config) {
   if (!is_packed(spec) || config.up.warps != 8 || config.tokens > 32) return 1;
+  if (slots_per_token(spec) > 12) return 1;  // Their sum needs more registers than that leaves
   return resident_blocks(target, 384, wgmma_bytes(spec, config, most_jobs), 80);
 }
 
@@ -150,8 +160,8 @@ std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens) {
   } else {
     steps.push_back(Step::stream_up);
     if (!spec.gemm_only) steps.push_back(Step::stream_down);
+    if (routes && !spec.gemm_only) steps.push_back(Step::sum);
   }
-  if (routes && !spec.gemm_only) steps.push_back(Step::sum);
   return steps;
 }
 
@@ -170,7 +180,7 @@ Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& 
                             {"goes_by_tiles", copies_by_tiles(spec, config)},
                             {"sorts", copies_input(spec, config)},
                             {"quantizes", quantizes_activations(spec, config)}}};
-    case Step::sum: return {.threads = 128, .resident_blocks = 6, .constants = {}};
+    case Step::sum: return sum_shape(spec, target);
     default: return sort_shape(spec);
   }
 }

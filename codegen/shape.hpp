@@ -18,6 +18,7 @@ struct Shape {
   int threads = 0;
   int shared_bytes = 0;
   int resident_blocks = 1;  ///< The compiler keeps registers low enough for this many on an SM
+  bool paired = false;      ///< Launched as clusters of two
   std::vector<std::pair<std::string_view, int>> constants;
 };
 
@@ -38,6 +39,10 @@ struct Shape {
 
 /// One thread takes over 100 cycles to issue a TMA copy, so a wgmma stage's tokens come in at most two.
 [[nodiscard]] constexpr int token_box_rows(const Config& config) { return std::max(config.tokens / 2, 16); }
+
+/// Blocks that take each tile together, and the rows of an expert that they have between them.
+[[nodiscard]] constexpr int blocks_per_tile(const Config& config) { return config.paired ? 2 : 1; }
+[[nodiscard]] constexpr int tile_rows(const Config& config) { return blocks_per_tile(config) * config.tokens; }
 
 /// Warps that divide a stream tile's tokens; the others divide its rows.
 [[nodiscard]] constexpr int token_warps(const Config& config) { return config.tokens > 64 ? 2 : 1; }

@@ -72,7 +72,7 @@ using namespace moejit;
 using namespace moejit::device;
 {layer}{shape}}}
 
-extern "C" __global__ void __launch_bounds__({threads}, {blocks})
+extern "C" __global__ void __launch_bounds__({threads}, {blocks}){pairs}
 moejit_{function}(const __grid_constant__ Params params{maps_parameter}) {{
   {function}<Layer, Shape>(params{maps_argument});
 }}
@@ -81,11 +81,13 @@ moejit_{function}(const __grid_constant__ Params params{maps_parameter}) {{
               fmt::arg("wrappers", maps ? wgmma_definition(program.spec, program.config.tokens) : ""),
               fmt::arg("layer", layer), fmt::arg("shape", shape_struct(shape)), fmt::arg("threads", shape.threads),
               fmt::arg("blocks", shape.resident_blocks), fmt::arg("function", entry.function),
+              fmt::arg("pairs", shape.paired ? " MOEJIT_IN_PAIRS" : ""),
               fmt::arg("maps_parameter", maps ? ", const __grid_constant__ TensorMaps maps" : ""),
               fmt::arg("maps_argument", maps ? ", maps" : "")),
           .threads = shape.threads,
           .shared_bytes = shape.shared_bytes,
-          .takes_tensor_maps = maps};
+          .takes_tensor_maps = maps,
+          .paired = shape.paired};
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ struct KernelSource {
   int threads = 0;
   int shared_bytes = 0;
   bool takes_tensor_maps = false;  ///< (Params, TensorMaps) instead of (Params)
+  bool paired = false;             ///< Its blocks run as clusters of two
 };
 
 struct Program {

@@ -20,6 +20,12 @@ std::string numbered(fmt::format_string<int&> pattern, int first, int count) {
   return text;
 }
 
+/// A descriptor's address never carries into its high word.
+std::string advanced(std::string_view descriptor, std::string_view step) {
+  return fmt::format("mov.b64 {{low, high}}, {0}; add.u32 low, low, {1}; mov.b64 {0}, {{low, high}};", descriptor,
+                     step);
+}
+
 class WgmmaWriter {
  public:
   WgmmaWriter(const Spec& spec, int most_tokens)
@@ -32,8 +38,8 @@ class WgmmaWriter {
         input_(blocks() * most_tokens / 2) {}
 
   [[nodiscard]] std::string definition() const {
-    std::vector<std::string> lines{
-        fmt::format("{{ .reg .b64 a0, a1, b; .reg .pred accumulate; mov.b64 b, %{};", input_)};
+    std::vector<std::string> lines{"{ .reg .b64 a0, a1, b; .reg .b32 low, high; .reg .pred accumulate;",
+                                   fmt::format("mov.b64 b, %{};", input_)};
     if (loops()) lines.emplace_back(".reg .u32 left; mov.u32 left, 4;");
     // 8-bit products always start afresh, but ptxas may serialise the instructions if it knows so.
     lines.push_back(bytes_ ? fmt::format("setp.lt.s32 accumulate, %{}, 0;", input_ + 1)
@@ -74,9 +80,9 @@ class WgmmaWriter {
   void add_width(std::vector<std::string>& lines, int tokens) const {
     const std::string weights_step = bytes_ ? "2" : fmt::format("%{}", input_ + 6);
     const auto advance = [&] {
-      lines.emplace_back("add.u64 b, b, 2;");
+      lines.push_back(advanced("b", "2"));
       for (int block = 0; !packed_ && block < blocks(); ++block) {
-        lines.push_back(fmt::format("add.u64 a{0}, a{0}, {1};", block, weights_step));
+        lines.push_back(advanced(fmt::format("a{}", block), weights_step));
       }
     };
     lines.push_back(

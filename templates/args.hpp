@@ -122,6 +122,7 @@ struct alignas(16) RowTile {
 struct alignas(16) TileQueue {
   int tiles;
   int next_ticket;
+  int finished_down_tiles;  // Once for each block that had a part in them
 };
 
 /// The caller's workspace, divided up.

@@ -108,6 +108,7 @@ ConfigList wgmma_neighbours(const Grid& grid, const Config& config) {
   }
   for (const int more : {-1, 1, -2}) configs.push_back(with_stages(config, config.up.stages + more));
   configs.emplace_back(config).copies_input = !config.copies_input;
+  configs.emplace_back(config).paired = !config.paired;
   return configs;
 }
 
@@ -117,6 +118,9 @@ void add_all_wgmma(ConfigList& configs, const Grid& grid, int tokens) {
     for (const int depth : {64, 128, 256}) {
       for (const bool copies : {false, true}) {
         add_deepest(deepest, grid, {Family::wgmma, tokens, {.depth = depth}, {}, copies}, rows);
+        // A pair takes twice the tokens, and no expert has more rows than the call has tokens.
+        if (2 * tokens <= grid.tokens && tokens >= 64)
+          add_deepest(deepest, grid, {Family::wgmma, tokens, {.depth = depth}, {}, copies, true}, rows);
       }
     }
   }

@@ -163,7 +163,7 @@ class Sorter {
       }
       return ceil_div(shared_.counts[expert], params_.tile_rows);
     });
-    if (ptx::block_index() == 0 && lane_index() == 0) *params_.scratch.queue = {tiles, 0};
+    if (ptx::block_index() == 0 && lane_index() == 0) *params_.scratch.queue = {tiles, 0, 0};
   }
 
   /// Shares an expert's rows evenly among its tiles, in units of 16: a nearly empty tile would cost a full one's

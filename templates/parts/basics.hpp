@@ -17,6 +17,18 @@ struct Constant {
   static constexpr int value = N;
 };
 
+template <bool First, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+/// std::conditional_t
+template <bool First, class A, class B>
+using OneOf = typename Choice<First, A, B>::Type;
+
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 
 template <class T>

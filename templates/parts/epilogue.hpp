@@ -62,12 +62,7 @@ class Epilogue {
     for (int token = 0; token < 2 * Sums; token += 16) {
       if (token >= count) break;
       u32 pairs[2][4];
-      finish(pairs[0], &block0[token / 2], &block1[token / 2], rows + token);
-      finish(pairs[1], &block0[token / 2 + 4], &block1[token / 2 + 4], rows + token + 8);
-      if constexpr (G::gated) {
-        pairs[0][2] = pairs[1][0];
-        pairs[0][3] = pairs[1][1];
-      }
+      finish_unit(pairs, block0, block1, rows, token);
       ptx::sync_warp();
       MOEJIT_UNROLL
       for (int i = 0; i < groups_out / 2; ++i) {
@@ -88,15 +83,38 @@ class Epilogue {
     }
   }
 
- private:
-  using Layer = typename G::Layer;
-  static constexpr int groups_out = G::gated ? 2 : 4;
+  /// The 16 tokens from `token` on, as 8 x 8 matrices. A gated GEMM has only the first four.
+  MOEJIT_DEVICE void finish_unit(u32 (&pairs)[2][4], const float* block0, const float* block1, const SortedRow* rows,
+                                 int token) const {
+    finish(pairs[0], &block0[token / 2], &block1[token / 2], rows + token);
+    finish(pairs[1], &block0[token / 2 + 4], &block1[token / 2 + 4], rows + token + 8);
+    if constexpr (G::gated) {
+      pairs[0][2] = pairs[1][0];
+      pairs[0][3] = pairs[1][1];
+    }
+  }
+
+  /// Puts such a unit in its columns of a tile that starts at `first_column`, a token to a line.
+  template <class Tile>
+  MOEJIT_DEVICE void turn_into(Tile& tile, int first_line, int first_column, const u32 (&pairs)[2][4]) const {
+    const int matrix = lane_index() / 8;
+    const u32 chunk = static_cast<u32>(groups_.of(matrix % groups_out) - first_column) / 8;
+    MOEJIT_UNROLL
+    for (int i = 0; i < groups_out / 2; ++i) {
+      const int line = first_line + 8 * (G::gated ? matrix / 2 : i) + lane_index() % 8;
+      ptx::store_matrices_transposed(tile.at(line, chunk), pairs[i]);
+    }
+  }
 
   static MOEJIT_DEVICE Rows destination(const Params& params) {
     if constexpr (Layer::gemm_only) return params.args.output;
     if constexpr (G::up) return {params.scratch.activations, G::columns};
     return Layer::layout == Layout::tokens ? Rows{params.scratch.slot_rows, G::columns} : params.args.output;
   }
+
+ private:
+  using Layer = typename G::Layer;
+  static constexpr int groups_out = G::gated ? 2 : 4;
 
   /// Eight tokens. A lane holds two of them for one row of each group.
   MOEJIT_DEVICE void finish(u32 (&pairs)[4], const float* block0, const float* block1, const SortedRow* rows) const {

@@ -43,9 +43,9 @@ class RowGather {
     const u32 stride_bytes = 2 * static_cast<u32>(source_.stride);
     MOEJIT_UNROLL
     for (int i = 0; i < count; ++i) {
-      ptx::copy_row_async<(chunks < 16 && Threads > 32)>(tile.at(line(0) + i * step % 8, chunk),
-                                                         tile.offset_of(i * step), source_.data + k, rows_[i],
-                                                         stride_bytes, inside);
+      ptx::copy_row_async<(chunks < 16 && Threads > 32)>(
+          tile.at(line(0) + i * step % 8, chunk), tile.offset_of(i * step),
+          ptx::advanced(source_.data + k, rows_[i], stride_bytes), rows_[i] >= 0, inside);
     }
   }
 

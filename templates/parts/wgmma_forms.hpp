@@ -5,15 +5,35 @@
 #include "parts/decode.hpp"
 #include "parts/epilogue.hpp"
 #include "parts/foreign_tile.hpp"
-#include "parts/job_queue.hpp"
+#include "parts/stage_ring.hpp"
 #include "ptx/wgmma.hpp"
 
 namespace moejit::device {
 
 /// A matrix with the 128-byte swizzle, whose groups of 8 lines lie `group_stride` bytes apart.
-MOEJIT_DEVICE u64 descriptor(const void* tile, u32 offset = 0, u32 group_stride = 1024) {
-  return u64{group_stride / 16 | 1U << 30} << 32 | (ptx::shared_address(tile) + offset) / 16 % (1U << 14);
-}
+class Descriptor {
+ public:
+  /// The shuffle keeps ptxas from working the address out again in each step of a loop.
+  MOEJIT_DEVICE explicit Descriptor(const void* tile, u32 offset = 0, u32 group_stride = 1024)
+      : low_(ptx::shuffle((ptx::shared_address(tile) + offset) / 16 % (1U << 14), 0)),
+        high_(group_stride / 16 | 1U << 30) {}
+
+  /// The bits for the matrix that lies this many chunks further on.
+  MOEJIT_DEVICE u64 operator+(u32 chunks) const { return u64{high_} << 32 | (low_ + chunks); }
+
+ private:
+  u32 low_;
+  u32 high_;
+};
+
+/// What a warp knows of the job that it multiplies. The counts are the same in every lane.
+struct Pass {
+  int warp;
+  int steps;
+  int units;  // Of 16 tokens
+  bool gated;
+  bool gathered;  // cp.async wrote the tokens, through the generic proxy
+};
 
 /// A job's place in its weights' tensor map, in weights.
 struct WeightOrigin {
@@ -26,38 +46,6 @@ struct WeightOrigin {
   u64 policy;
 };
 
-/// Stages, each with a barrier that says it is full and one that says it may be filled again.
-template <class Stage, int Stages>
-struct StageRing {
-  using Position = RingPosition<Stages>;
-  Stage* stages;
-  ptx::Barrier* full;
-  ptx::Barrier* empty;
-  Position position;
-
-  MOEJIT_DEVICE Stage& wait_until_full() {
-    ptx::wait_for_phase(&full[position.index], position.parity);
-    return stages[position.index];
-  }
-  MOEJIT_DEVICE Stage& wait_until_empty() {
-    ptx::wait_for_phase(&empty[position.index], position.parity ^ 1);
-    return stages[position.index];
-  }
-  [[nodiscard]] MOEJIT_DEVICE ptx::Barrier* filling() const { return &full[position.index]; }
-  /// What turns a descriptor in the first stage into the one in this stage.
-  [[nodiscard]] MOEJIT_DEVICE u32 descriptor_offset() const { return position.index * u32{sizeof(Stage) / 16}; }
-  MOEJIT_DEVICE void release(int index) { arrive_as_warp(&empty[index]); }
-};
-
-/// What a warp knows of the job that it multiplies. The counts are the same in every lane.
-struct Pass {
-  int warp;
-  int steps;
-  int units;  // Of 16 tokens
-  bool gated;
-  bool gathered;  // cp.async wrote the tokens, through the generic proxy
-};
-
 /// Weights that wgmma reads from shared memory, in lines of 128 bytes.
 template <class Layer, class Shape>
 struct PlainWeights {
@@ -68,19 +56,22 @@ struct PlainWeights {
     const int first_column = origin.gated && !parted ? 2 * origin.column : origin.column;
     const int along_k = (origin.k + k) / (is_bytewise(Layer::weights) ? 2 : 1);
     ptx::arrive_expecting(full, sizeof blocks);
+    constexpr int count = Shape::rows / 64 / Shape::blocks_per_tile;
+    constexpr auto copy_box = Shape::blocks_per_tile == 2 ? ptx::copy_box_to_both : ptx::copy_box;
     MOEJIT_UNROLL
-    for (int block = 0; block < Shape::rows / 64; ++block) {
+    for (u32 i = 0; i < count; ++i) {
+      const u32 block = Shape::blocks_per_tile == 2 ? count * ptx::rank_in_pair() + i : i;
       const int column = first_column + 64 * (parted ? block / 2 : block);
-      ptx::copy_box(&blocks[block / 2][block % 2], origin.map, origin.transposed ? column : along_k,
-                    origin.transposed ? along_k : column, parted ? block % 2 : 0, origin.matrix, full, origin.policy);
+      copy_box(&blocks[block / 2][block % 2], origin.map, origin.transposed ? column : along_k,
+               origin.transposed ? along_k : column, parted ? block % 2 : 0, origin.matrix, full, origin.policy);
     }
   }
 
   /// A block has 16 rows for each warp. Ungated rows along K are dealt to the two blocks 8 at a time instead, which
   /// gives a warp 32 adjacent columns and so whole 64-byte stores.
-  [[nodiscard]] MOEJIT_DEVICE u64 block_descriptor(const Pass& pass, bool transposed, int block) const {
+  [[nodiscard]] MOEJIT_DEVICE Descriptor block_descriptor(const Pass& pass, bool transposed, int block) const {
     const bool dealt = !transposed && !pass.gated;
-    return descriptor(blocks[pass.warp / 4], block * (dealt ? 1024 : sizeof(blocks[0][0])), dealt ? 2048 : 1024);
+    return Descriptor(blocks[pass.warp / 4], block * (dealt ? 1024 : sizeof(blocks[0][0])), dealt ? 2048 : 1024);
   }
 
   template <class G, class S>
@@ -92,7 +83,7 @@ struct PlainWeights {
   }
 };
 
-/// 16-bit weights. One stage's instructions are still running when the next one's start.
+/// 16-bit weights. A stage is released as soon as it is spent, and the other warpgroup fills the gap.
 template <class Layer, class Shape>
 struct WideForm {
   using Weights = PlainWeights<Layer, Shape>;
@@ -104,25 +95,20 @@ struct WideForm {
   template <bool Transposed, class Ring>
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
     const Stage& first = ring.stages[0];
-    const u64 weights[2] = {first.weights.block_descriptor(pass, Transposed, 0),
-                            first.weights.block_descriptor(pass, Transposed, 1)};
+    const Descriptor weights[2] = {first.weights.block_descriptor(pass, Transposed, 0),
+                                   first.weights.block_descriptor(pass, Transposed, 1)};
+    const Descriptor tokens(&first.tokens);
     // Beside transposed experts this is the shared one, whose tiles are nearly all full: one width spares compile time.
     const int units = Layer::transposed && !Transposed ? Shape::tokens / 16 : pass.units;
-    int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       const u32 offset = ring.descriptor_offset();
-      ring.wait_until_full();
-      if (pass.gathered) ptx::fence_async_proxy();
+      ring.wait_until_full(pass.gathered);
       ptx::SharedWgmma<Layer::dtype, Shape::tokens>::template start<Transposed>(
-          sums[0], sums[1], weights[0] + offset, weights[1] + offset, descriptor(&first.tokens) + offset, step > 0,
-          units);
-      ptx::wgmma_wait<1>();
-      if (step > 0) ring.release(previous);
-      previous = ring.position.index;
+          sums[0], sums[1], weights[0] + offset, weights[1] + offset, tokens + offset, step > 0, units);
+      ptx::wgmma_wait<0>();
+      ring.release(ring.position.index);
     }
-    ptx::wgmma_wait<0>();
-    ring.release(previous);
   }
 };
 
@@ -173,19 +159,18 @@ struct DecodedForm {
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
     constexpr bool overlaps =
         Shape::slices > 1 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
+    const Descriptor tokens(&ring.stages[0].tokens);
     u32 buffers[overlaps ? 2 : 1][2][4][4];
     int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
-      Stage& stage = ring.wait_until_full();
-      if (pass.gathered) ptx::fence_async_proxy();
+      Stage& stage = ring.wait_until_full(pass.gathered);
       const auto start = [&](int buffer, int slice, int term) {
         u32(&fragments)[2][4][4] = buffers[buffer];
         stage.weights.template load<void>(fragments[0], 32 * pass.warp, 64 * slice, term);
         stage.weights.template load<void>(fragments[1], 32 * pass.warp + 16, 64 * slice, term);
         ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
-            sums[0], sums[1], fragments,
-            descriptor(&ring.stages[0].tokens, slice * sizeof stage.tokens[0]) + ring.descriptor_offset(),
+            sums[0], sums[1], fragments, tokens + (ring.descriptor_offset() + slice * u32{sizeof stage.tokens[0] / 16}),
             step + slice + term > 0, pass.units);
         ptx::wgmma_wait<overlaps ? 1 : 0>();
       };
@@ -234,39 +219,51 @@ struct ByteForm {
   static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
     constexpr int count = Shape::tokens / 2;
     const Stage& first = ring.stages[0];
-    const u64 weights[2] = {first.weights.block_descriptor(pass, false, 0),
-                            first.weights.block_descriptor(pass, false, 1)};
+    const Descriptor weights[2] = {first.weights.block_descriptor(pass, false, 0),
+                                   first.weights.block_descriptor(pass, false, 1)};
+    const Descriptor tokens(&first.tokens);
     u32 product[count] = {};
     MOEJIT_UNROLL
     for (int i = 0; i < 2 * count; ++i) sums[i / count][i % count] = 0.0F;
+    // The shuffle keeps ptxas from reading the thread's index again in each step.
+    const int quarter = ptx::shuffle(lane_index() % 4, lane_index());
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
-      const Stage& stage = ring.wait_until_full();
-      if (pass.gathered) ptx::fence_async_proxy();
-      const FourScales* token_scales = stage.token_scales + lane_index() % 4;
+      const Stage& stage = ring.wait_until_full(pass.gathered);
+      const u32 offset = ring.descriptor_offset();
       MOEJIT_UNROLL
       for (int block = 0; block < 2; ++block) {
-        ptx::ByteWgmma<byte_type<Layer>, Shape::tokens>::start(product, weights[block] + ring.descriptor_offset(),
-                                                               descriptor(&first.tokens) + ring.descriptor_offset(),
+        ptx::ByteWgmma<byte_type<Layer>, Shape::tokens>::start(product, weights[block] + offset, tokens + offset,
                                                                pass.units);
-        // Shared memory is slow while the tensor cores read it, so each load is issued two steps before its use.
-        FourScales scales[count / 8];
-        MOEJIT_UNROLL
-        for (int unit = 0; unit < smaller(2, count / 8); ++unit) scales[unit] = token_scales[4 * unit];
         const float block_scale =
             Layer::weights == WeightFormat::fp8_block ? stage.block_scales[pass.warp / 4][block] : 1.0F;
-        ptx::wgmma_wait<0>();
-        MOEJIT_UNROLL
-        for (u32& bits : product) ptx::pin_register(bits);
-        MOEJIT_UNROLL
-        for (int i = 0; i < count; ++i) {
-          if (i % 8 == 0 && i + 16 < count) scales[i / 8 + 2] = token_scales[4 * (i / 8 + 2)];
-          const float value =
-              is_fp8(Layer::weights) ? ptx::bits_float(product[i]) : static_cast<float>(static_cast<int>(product[i]));
-          sums[block][i] += block_scale * scales[i / 8].values[i / 4 % 2 * 2 + i % 2] * value;
-        }
+        add_product(sums[block], product, block_scale, stage.token_scales + quarter);
       }
       ring.release(ring.position.index);
+    }
+  }
+
+ private:
+  template <int Count>
+  static MOEJIT_DEVICE void add_product(float (&sums)[Count], u32 (&product)[Count], float block_scale,
+                                        const FourScales* token_scales) {
+    // Shared memory is slow while the tensor cores read it, so each load is issued well before its use.
+    constexpr int ahead = smaller(3, Count / 8);
+    FourScales scales[Count / 8];
+    MOEJIT_UNROLL
+    for (int unit = 0; unit < ahead; ++unit) scales[unit] = token_scales[4 * unit];
+    ptx::wgmma_wait<0>();
+    MOEJIT_UNROLL
+    for (u32& bits : product) ptx::pin_register(bits);
+    MOEJIT_UNROLL
+    for (int unit = 0; unit < Count / 8; ++unit) {
+      MOEJIT_UNROLL
+      for (int i = 8 * unit; i < 8 * unit + 8; ++i) {
+        const float value =
+            is_fp8(Layer::weights) ? ptx::bits_float(product[i]) : static_cast<float>(static_cast<int>(product[i]));
+        sums[i] += block_scale * scales[unit].values[i / 4 % 2 * 2 + i % 2] * value;
+      }
+      if (unit + ahead < Count / 8) scales[unit + ahead] = token_scales[4 * (unit + ahead)];
     }
   }
 };

@@ -16,12 +16,19 @@ MOEJIT_DEVICE u64 l2_policy(bool evict_first) {
   return policy;
 }
 
+/// What is written with this one is evicted last.
+MOEJIT_DEVICE u64 keeping_l2_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 /// Hides how an address was made, with a mask that changes nothing. Otherwise the compiler folds each copy's constant
 /// offset into the swizzle, at a register a copy; and ptxas before 13.4 splits off the address's uniform part, which
 /// beside an L2 policy it encodes as an illegal instruction.
 MOEJIT_DEVICE u32 opaque_shared_address(void* shared) {
   u32 address;
-  asm("and.b32 %0, %1, 0xFFFFFF;" : "=r"(address) : "r"(shared_address(shared)));
+  asm("and.b32 %0, %1, 0x3FFFFFF;" : "=r"(address) : "r"(shared_address(shared)));
   return address;
 }
 
@@ -40,17 +47,12 @@ MOEJIT_DEVICE void copy_async(void* shared, u32 offset, const void* global, bool
                        "r"(opaque_shared_address(shared) + offset), "l"(global), "r"(inside ? 16 : 0), "l"(policy));
 }
 
-/// The same from `row * stride_bytes` past `global`. For a negative row it does nothing.
+/// The same with L2's usual policy. Unless the row `exists` it does nothing.
 template <bool Widen>
-MOEJIT_DEVICE void copy_row_async(void* shared, u32 offset, const void* global, int row, u32 stride_bytes,
-                                  bool inside) {
-  MOEJIT_WITH_WIDENING(
-      "{\n.reg .pred exists;\n.reg .u64 source;\n"
-      "setp.ge.s32 exists, %2, 0;\n"
-      "mad.wide.u32 source, %2, %3, %1;\n"
-      "@exists cp.async.cg.shared.global",
-      " [%0], [source], 16, %4;\n}", "r"(opaque_shared_address(shared) + offset), "l"(global), "r"(row),
-      "r"(stride_bytes), "r"(inside ? 16 : 0));
+MOEJIT_DEVICE void copy_row_async(void* shared, u32 offset, const void* global, bool exists, bool inside) {
+  MOEJIT_WITH_WIDENING("{\n.reg .pred exists;\nsetp.ne.s32 exists, %2, 0;\n@exists cp.async.cg.shared.global",
+                       " [%0], [%1], 16, %3;\n}", "r"(opaque_shared_address(shared) + offset), "l"(global),
+                       "r"(int{exists}), "r"(inside ? 16 : 0));
 }
 #undef MOEJIT_WITH_WIDENING
 
@@ -70,12 +72,25 @@ MOEJIT_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// A thread must not exit with copies in flight.
+MOEJIT_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Adds `count * bytes` in one instruction. Written in C++, ptxas takes three where many rows share the pointer, and
+/// for many pointers holds one offset, which it adds at each use.
+template <class T>
+MOEJIT_DEVICE T* advanced(T* pointer, u32 count, u32 bytes) {
+  asm("{\n.reg .u32 low, high;\nmov.b64 {low, high}, %0;\n"
+      "mad.lo.cc.u32 low, %1, %2, low;\nmadc.hi.u32 high, %1, %2, high;\n"
+      "mov.b64 %0, {low, high};\n}"
+      : "+l"(pointer)
+      : "r"(count), "r"(bytes));
+  return pointer;
+}
+
 /// Stores 16 bytes, which L2 evicts last.
 MOEJIT_DEVICE void store_kept_in_l2(void* global, const u32 (&words)[4]) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(global), "r"(words[0]),
-               "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy));
+               "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(keeping_l2_policy()));
 }
 
 /// Lets L2 drop 128 aligned bytes without writing them back. Their contents are undefined afterwards.

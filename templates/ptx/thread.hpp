@@ -37,11 +37,11 @@ MOEJIT_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0U, value); }
 MOEJIT_DEVICE int atomic_add(int* counter, int amount) { return atomicAdd(counter, amount); }
 MOEJIT_DEVICE int atomic_max(int* largest, int value) { return atomicMax(largest, value); }
 
-MOEJIT_DEVICE void increment_release(int* global_counter) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(global_counter) : "memory");
+MOEJIT_DEVICE void add_release(int* global_counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(global_counter), "r"(amount) : "memory");
 }
 
-/// Spins until another block's increments reach `count`, and acquires what was written before them.
+/// Spins until another blocks' additions reach `count`, and acquires what was written before them.
 MOEJIT_DEVICE void wait_for_count(const int* global_counter, int count) {
   int seen;
   do {

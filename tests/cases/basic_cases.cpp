@@ -88,12 +88,39 @@ void check_every_tile_height(const Layer& layer) {
   layer.check(call);
 }
 
+/// The same kernel, with its blocks in pairs. Experts of up to 16 rows leave a pair's second block nothing.
+void add_pair_case(Table& table, const std::string& suite, const Spec& spec, int tokens,
+                   const std::function<void(const Layer&)>& check) {
+  const auto layers = [=](const codegen::Target& target) {
+    codegen::Config config = make_layer(spec, target, wgmma, tokens).program.config;
+    config.paired = true;
+    return std::vector<Layer>{
+        {codegen::generate(spec, target, config, range_for(spec, config.family, tokens)), tokens}};
+  };
+  table.cases.push_back(
+      {suite, wgmma, layers, [check](const std::vector<Layer>& found) { check(found.front()); }, spec.weights});
+}
+
+void add_pair_cases(Table& table, const Spec& sorted) {
+  const auto check = [](const Layer& layer) {
+    for (const int tokens : {1, 19, layer.max_tokens}) layer.check(layer.call(tokens));
+  };
+  Spec spec{.experts = 2, .top_k = 1, .hidden = 336, .intermediate = 144, .shared_intermediate = 80};
+  add_pair_case(table, "SanitizerPairs", spec, 380, check);
+  add_pair_case(table, "Pairs", with_format(spec, WeightFormat::fp8_block), 280, check);
+  if (table.is_sample) return;
+  spec.transposed = spec.interleaved = true;
+  add_pair_case(table, "TransposedPairs", spec, 380, check);
+  add_pair_case(table, "EveryTileHeightInPairs", sorted, 2240, check_every_tile_height);
+}
+
 void add_schedule_cases(Table& table) {
   const auto check_each = [](const std::vector<Layer>& layers) {
     for (const Layer& layer : layers) layer.check(layer.call(layer.max_tokens));
   };
   constexpr Spec sorted{.experts = 72, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted};
   table.add("EveryTileHeight", sorted, 2240, sorting_families, check_every_tile_height);
+  add_pair_cases(table, sorted);
   // Each of these has wgmma instructions of its own.
   for (const WeightFormat format : {WeightFormat::int4, WeightFormat::fp8_channel}) {
     table.add("EveryTileHeight", with_format(sorted, format), 2240, {wgmma}, check_every_tile_height);

@@ -39,10 +39,10 @@ u32 lane_bit(const Thread& thread) { return 1U << thread.index % warp_size; }
 int Grid::run() {
   current = this;
   copy_latency_ = random_scale(14);
-  unstarted_blocks_.resize(setup_.blocks);
+  unstarted_blocks_.resize(setup_.blocks / (setup_.kernel.source().paired ? 2 : 1));
   std::iota(unstarted_blocks_.begin(), unstarted_blocks_.end(), 0);
   std::ranges::shuffle(unstarted_blocks_, random_);
-  for (u64 resident = 1 + random_() % 4; resident > 0; --resident) start_block();
+  for (u64 resident = 1 + random_() % 4; resident > 0; --resident) start_blocks();
 
   while (!events_.empty()) {
     const Event event = events_.top();
@@ -56,12 +56,21 @@ int Grid::run() {
 
 double Grid::random_scale(int octaves) { return std::exp2(std::uniform_real_distribution<>(0, octaves)(random_)); }
 
-void Grid::start_block() {
+void Grid::start_blocks() {
   if (unstarted_blocks_.empty()) return;
+  const int index = unstarted_blocks_.back();
+  unstarted_blocks_.pop_back();
+  if (!setup_.kernel.source().paired) return void(start_block(index));
+  const std::shared_ptr<Block> first = start_block(2 * index);
+  const std::shared_ptr<Block> second = start_block(2 * index + 1);
+  first->partner = second;
+  second->partner = first;
+}
+
+std::shared_ptr<Block> Grid::start_block(int index) {
   const codegen::KernelSource& source = setup_.kernel.source();
   Block& block = *running_blocks_.emplace_back(std::make_shared<Block>());
-  block.index = unstarted_blocks_.back();
-  unstarted_blocks_.pop_back();
+  block.index = index;
   block.live_threads = source.threads;
   block.storage.assign(source.shared_bytes + shared_origin, poison);
   block.shared =
@@ -70,13 +79,13 @@ void Grid::start_block() {
   block.warps = std::vector<Warp>(source.threads / warp_size);
 
   const double block_pace = random_scale(4);
-  int index = 0;
+  int thread_index = 0;
   for (Warp& warp : block.warps) {
     warp.block = &block;
     warp.pace = block_pace * random_scale(6);
     for (Thread& thread : warp.threads) {
       thread.warp = &warp;
-      thread.index = index++;
+      thread.index = thread_index++;
       thread.finished_launch = setup_.finished_launch;
       thread.fiber = {std::allocator_arg, StackPool{&thread.stack}, [this](context::fiber&& scheduler) {
                         scheduler_ = std::move(scheduler);
@@ -86,11 +95,15 @@ void Grid::start_block() {
     }
     make_runnable(warp, all_lanes);
   }
+  return running_blocks_.back();
 }
 
 void Grid::run_thread() try {
   setup_.call(setup_.kernel.entry());
-  if (--block().live_threads > 0) return release_block_if_all_arrived();
+  if (!thread().runs.empty()) fail("it exits while TMA is still storing for it");
+  --block().live_threads;
+  release_pair_if_all_arrived();
+  if (block().live_threads > 0) return release_block_if_all_arrived();
 
   if (block().boxes_in_flight > 0) fail("the block exits while a TMA copy is still writing its shared memory");
   for (const Warp& warp : block().warps) {
@@ -120,8 +133,9 @@ void Grid::run_warp(Warp& warp) {
     if ((lanes & lane_bit(thread)) != 0) resume(thread);
   }
   if (warp.block->live_threads > 0) return;
+  const std::shared_ptr<Block> partner = warp.block->partner.lock();
   running_blocks_.remove(warp.block->shared_from_this());
-  start_block();
+  if (!partner || partner->live_threads == 0) start_blocks();
 }
 
 void Grid::make_runnable(Warp& warp, u32 lanes) {
@@ -171,6 +185,27 @@ void Grid::release_block_if_all_arrived() {
   const int finished = std::ranges::max(threads, {}, &Thread::finished_launch)->finished_launch;
   for (Thread* thread : threads) thread->finished_launch = finished;
   wake(threads);
+}
+
+void Grid::sync_pair() {
+  block().at_pair_sync.push_back(thread_);
+  release_pair_if_all_arrived();
+  suspend("sync_pair");
+}
+
+void Grid::release_pair_if_all_arrived() {
+  const auto has_arrived = [](const Block& one) { return std::ssize(one.at_pair_sync) == one.live_threads; };
+  const std::shared_ptr<Block> partner = block().partner.lock();
+  if (!has_arrived(block()) || (partner && !has_arrived(*partner))) return;
+  wake(block().at_pair_sync);
+  if (partner) wake(partner->at_pair_sync);
+}
+
+Block& Grid::block_of_rank(int rank) const {
+  if (rank == block().index % 2) return block();
+  const std::shared_ptr<Block> partner = block().partner.lock();
+  if (!partner || partner->live_threads == 0) fail("it reaches into the other block of a pair, which is not running");
+  return *partner;
 }
 
 bool Grid::join_meeting(const char* instruction, void* operand) {

@@ -77,6 +77,13 @@ struct Product {
   void finish() const;
 };
 
+/// Bytes on their way from shared to global memory. They arrive only when their thread waits for that.
+struct Run {
+  void* to;
+  const unsigned char* from;
+  std::vector<unsigned char> seen;
+};
+
 struct Thread {
   Warp* warp = nullptr;
   int index = 0;
@@ -84,6 +91,8 @@ struct Thread {
   const char* waits_in = "";    ///< Empty unless it is asleep
   const char* stack = nullptr;  ///< The low end
   InFlight<Copy> copies;
+  std::vector<Run> runs;
+  std::size_t runs_read = 0;
   boost::context::fiber fiber;
 };
 
@@ -115,6 +124,8 @@ struct Block : std::enable_shared_from_this<Block> {
   std::vector<unsigned char> storage;
   std::span<unsigned char> shared;
   Sleepers at_sync;
+  Sleepers at_pair_sync;
+  std::weak_ptr<Block> partner;  ///< The other block of its pair, while that runs
   std::map<u32, BarrierState> barriers;
   std::vector<Warp> warps;
 };
@@ -155,6 +166,9 @@ class Grid {
   /// Runs `event` after a copy's random latency, even if the block has exited by then.
   void later(std::function<void()> event);
   void sync_block();
+  void sync_pair();
+  /// Of this thread's pair.
+  [[nodiscard]] Block& block_of_rank(int rank) const;
   void signal_dependents();
 
   /// Waits for all 32 lanes; `work` then runs once, on every lane's operand.
@@ -178,13 +192,15 @@ class Grid {
   };
 
   double random_scale(int octaves);
-  void start_block();
+  void start_blocks();
+  std::shared_ptr<Block> start_block(int index);
   void run_thread();
   void resume(Thread& thread);
   void run_warp(Warp& warp);
   void make_runnable(Warp& warp, u32 lanes);
   void suspend(const char* instruction);
   void release_block_if_all_arrived();
+  void release_pair_if_all_arrived();
   bool join_meeting(const char* instruction, void* operand);
   void end_meeting();
   [[noreturn]] void report_deadlock();
@@ -196,7 +212,7 @@ class Grid {
   double now_ = 0;
   double copy_latency_ = 1;
   std::priority_queue<Event> events_;
-  std::vector<int> unstarted_blocks_;
+  std::vector<int> unstarted_blocks_;  ///< Or pairs
   std::list<std::shared_ptr<Block>> running_blocks_;
   std::map<const int*, Sleepers> counter_sleepers_;
   Thread* thread_ = nullptr;

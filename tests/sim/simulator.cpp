@@ -26,7 +26,8 @@ device::TensorMap encode(const codegen::TensorMapShape& shape) {
 
 int run_grid(const Grid::Setup& setup) {
   const codegen::KernelSource& source = setup.kernel.source();
-  if (setup.blocks <= 0 || source.threads % warp_size != 0 || source.threads > 1024) {
+  if (setup.blocks <= 0 || (source.paired && setup.blocks % 2 != 0) || source.threads % warp_size != 0 ||
+      source.threads > 1024) {
     throw Failure(Fault::internal, "{} is launched as {} blocks of {} threads", source.name, setup.blocks,
                   source.threads);
   }

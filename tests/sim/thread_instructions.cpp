@@ -57,8 +57,8 @@ int atomic_max(int* largest, int value) {
   return std::exchange(*largest, std::max(before, value));
 }
 
-void increment_release(int* global_counter) {
-  atomic_add(global_counter, 1);
+void add_release(int* global_counter, int amount) {
+  atomic_add(global_counter, amount);
   grid().wake(grid().sleepers_on(global_counter));
   grid().yield();
 }

@@ -6,6 +6,7 @@
 namespace moejit::device::ptx {
 
 inline u64 l2_policy(bool /*evict_first*/) { return 0; }
+inline u64 keeping_l2_policy() { return 0; }
 
 MOEJIT_SIMULATED void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 policy);
 template <bool Widen>
@@ -13,8 +14,8 @@ void copy_async(void* shared, u32 offset, const void* global, bool inside, u64 p
   copy_async(shared, offset, global, inside, policy);
 }
 template <bool Widen>
-void copy_row_async(void* shared, u32 offset, const void* global, int row, u32 stride_bytes, bool inside) {
-  if (row >= 0) copy_async(shared, offset, static_cast<const char*>(global) + u64{stride_bytes} * row, inside, 0);
+void copy_row_async(void* shared, u32 offset, const void* global, bool exists, bool inside) {
+  if (exists) copy_async(shared, offset, global, inside, 0);
 }
 MOEJIT_SIMULATED void copy_word_async(void* shared, const void* global, bool inside);
 MOEJIT_SIMULATED void commit_copies();
@@ -23,6 +24,16 @@ MOEJIT_SIMULATED void wait_for_copy_groups(int pending);
 template <int Pending>
 void wait_for_copies() {
   wait_for_copy_groups(Pending);
+}
+
+inline void finish_copies() {
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+template <class T>
+T* advanced(T* pointer, u32 count, u32 bytes) {
+  return reinterpret_cast<T*>(reinterpret_cast<u64>(pointer) + u64{count} * bytes);
 }
 
 inline void store_kept_in_l2(void* global, const u32 (&words)[4]) {

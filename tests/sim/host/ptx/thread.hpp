@@ -32,7 +32,7 @@ MOEJIT_SIMULATED u32 warp_max(u32 value);
 
 MOEJIT_SIMULATED int atomic_add(int* counter, int amount);
 MOEJIT_SIMULATED int atomic_max(int* largest, int value);
-MOEJIT_SIMULATED void increment_release(int* global_counter);
+MOEJIT_SIMULATED void add_release(int* global_counter, int amount);
 MOEJIT_SIMULATED void wait_for_count(const int* global_counter, int count);
 
 MOEJIT_SIMULATED void wait_for_previous_kernel();

@@ -1,0 +1,80 @@
+// A down tile's way out. An SM stores only about 20 bytes a cycle, which would stop the tensor cores for a third of a
+// short tile. So the results take the ring's next stages, and one warp has TMA store them during the next job.
+#pragma once
+
+#include "parts/epilogue.hpp"
+#include "parts/stage_ring.hpp"
+
+namespace moejit::device {
+
+/// Lives in shared memory.
+template <class Layer, class Shape, class Stage>
+class OutputStages {
+  using Down = Gemm<Layer, false>;
+  using Ring = StageRing<Stage, Shape>;
+  static constexpr int warps = Shape::rows / 32;
+  static constexpr int line_chunks = Shape::rows / 8 + 1;  // Padded against bank conflicts
+  static constexpr int most_lines = sizeof(Stage) / (line_chunks * sizeof(Chunk)) / 16 * 16;
+
+ public:
+  /// Stages that follow each down job's own.
+  static constexpr int count = Layer::gemm_only ? 0 : ceil_div(Shape::tokens, most_lines);
+
+  MOEJIT_DEVICE void init() {
+    for (ptx::Barrier& barrier : written_) ptx::init_barrier(&barrier, warps);
+  }
+
+  /// Called by each multiplying warp.
+  template <int Sums>
+  MOEJIT_DEVICE void write(Ring& ring, const Epilogue<Down, false>& epilogue, const float (&sums)[2][Sums],
+                           const SortedRow* rows, int row_count, int first_column) {
+    MOEJIT_UNROLL
+    for (int first = 0; first < count * lines; first += lines, ring.position.advance()) {
+      Tile& tile = reinterpret_cast<Tile&>(ring.wait_until_full(false));
+      MOEJIT_UNROLL
+      for (int line = 0; line < smaller(lines, Shape::tokens - first); line += 16) {
+        if (line % 32 == 0 && first + line >= row_count) break;
+        u32 unit[2][4];
+        epilogue.finish_unit(unit, sums[0], sums[1], rows, first + line);
+        epilogue.turn_into(tile, line, first_column, unit);
+      }
+      ptx::fence_async_proxy();
+      arrive_as_warp(&written_[ring.position.index]);
+    }
+  }
+
+  /// Called by the storing warp, at the job's first output stage. `parities` has a bit for each stage, at first 0.
+  MOEJIT_DEVICE void store(const Params& params, Ring& ring, u32& parities, const RowTile& job, int first_column) {
+    const Rows output = Epilogue<Down, false>::destination(params);
+    const int bytes = 2 * smaller(Shape::rows, Down::columns - first_column);
+    const u64 policy = keeps_slot_rows_in_l2<Layer> ? ptx::keeping_l2_policy() : ptx::l2_policy(false);
+    MOEJIT_NO_UNROLL
+    for (int first = 0; first < count * lines; first += lines, ring.position.advance()) {
+      const int index = ring.position.index;
+      ptx::wait_for_phase(&written_[index], static_cast<int>(parities >> index & 1));
+      parities ^= 1U << index;
+      if (ptx::elect_one()) {
+        Tile& tile = reinterpret_cast<Tile&>(ring.stages[index]);
+        u16* row = output.data + (job.first_row + first) * output.stride + first_column;
+        MOEJIT_UNROLL_BY(4)
+        for (int line = 0; line < smaller(lines, job.rows - first); ++line) {
+          ptx::store_run(ptx::advanced(row, line, 2 * output.stride), tile.at(line, 0), bytes, policy);
+        }
+        ptx::wait_until_runs_are_read();
+      }
+      ring.release(index, warps);
+    }
+  }
+
+ private:
+  static constexpr int lines = 16 * ceil_div(Shape::tokens / 16, larger(count, 1));
+
+  struct Tile {
+    Chunk chunks[lines][line_chunks];
+    MOEJIT_DEVICE Chunk* at(u32 line, u32 chunk) { return &chunks[line][chunk]; }
+  };
+
+  ptx::Barrier written_[Shape::stages];
+};
+
+}  // namespace moejit::device
