@@ -86,7 +86,7 @@ class CArgs(ctypes.Structure):
         ("first_tensors", CTensor * 7),
         ("workspace", ctypes.c_void_p),
         ("workspace_bytes", ctypes.c_size_t),
-        ("other_tensors", CTensor * 14),
+        ("other_tensors", CTensor * 23),
     )
 
 
@@ -97,8 +97,8 @@ class CPlan:
         self.library = ctypes.CDLL(str(next((_moejit.ROOT / "lib").glob("libmoejit.so.*"))))
         self.library.moejit_last_error.restype = ctypes.c_char_p
         # The first release's moejit_spec: the sizes, and then its defaults
-        defaults = (0, 0, 0, 1, 1.0, 1, 1, 1e-12, 0.01, 0, 0, 7.0, 1.702)
-        layout = struct.Struct("I8if2i2f2i2f44x")
+        defaults = (0, 0, 0, 1, 1.0, 1, 1, 1e-12, 0.01, 0, 0, 7.0, 1.702, 128)
+        layout = struct.Struct("I8if2i2f2i2f44xi24x")
         spec = layout.pack(layout.size, EXPERTS, TOP_K, HIDDEN, WIDTH, *defaults)
         self.plan = ctypes.c_void_p()
         self.check(self.library.moejit_plan_create(spec, None, ctypes.byref(self.plan)))
