@@ -197,7 +197,7 @@ class Chooser {
     if (!target_.has_wgmma()) return;
     if (is_bytewise(spec_)) {
       if (mean_rows() <= 8 && busiest_rows() <= 32) offer(wgmma_config(16, 256, 6));
-      if (busiest_rows() <= 32) offer(wgmma_config(32, 256, 5));
+      if (busiest_rows() <= 64) offer(wgmma_config(64, 256, 4));
       for (const bool copies : {false, true}) offer(wgmma_config(128, 256, 4, copies));
     } else if (is_packed(spec_)) {
       offer_packed_wgmma();

@@ -84,6 +84,7 @@ Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& confi
   const int most_tokens = most_wgmma_tokens(spec, config);
   if (!is_multiple_in(config.tokens, 16, most_tokens))
     return fmt::format("tokens must be a multiple of 16 up to {}", most_tokens);
+  if (is_bytewise(spec) && config.tokens > 64 && config.tokens < 128) return "8-bit tokens are multiplied 64 at a time";
   if (!is_multiple_in(tile.rows, 128, 256) || tile.warps != tile.rows / 32 || tile.stages < 2 || tile.stages > 16) {
     return "rows must be 128 or 256, with a warp for each 32 and 2-16 stages";
   }

@@ -105,6 +105,7 @@ Schedule schedule(const Program& program, const device::Args& args, void* worksp
   if (args.tokens == 0) return result;
   result.params.args = args;
   result.params.tile_rows = tile_rows(program.config);
+  result.params.tile_unit = tile_unit(program.spec, program.config);
   divide_workspace(program.spec, args.tokens, reinterpret_cast<std::uintptr_t>(workspace), result.params.scratch);
   if (program.config.family == Family::wgmma) result.maps = tensor_maps(program, result.params);
   for (const KernelSource& kernel : program.kernels) {

@@ -86,11 +86,11 @@ int wgmma_slices(const Spec& spec, const Config& config) { return config.up.dept
 
 int wgmma_bytes(const Spec& spec, const Config& config, int jobs) {
   const Tile& tile = config.up;
-  const int scale_bytes = is_bytewise(spec) ? 4 * (config.tokens + tile.rows / 64) : 0;
+  const int scale_bytes = is_bytewise(spec) ? 4 * (aligned(config.tokens, 64) + tile.rows / 64) : 0;
   const int ring_bytes =
       tile.stages *
       aligned(tile_bytes(spec, tile) + 128 * wgmma_slices(spec, config) * config.tokens + scale_bytes, 1024);
-  const int bytes = ring_bytes + tile.warps * staging_bytes + 24 * tile.stages + (is_bytewise(spec) ? 96 : 64) +
+  const int bytes = ring_bytes + tile.warps * staging_bytes + 24 * tile.stages + (is_bytewise(spec) ? 640 : 64) +
                     jobs * (48 + config.tokens * sorted_row_bytes);
   // Padded stages align the whole struct to 1 KB.
   return spec.weights == WeightFormat::native ? bytes : aligned(bytes, 1024);
@@ -104,6 +104,7 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
   shape.paired = config.paired;
   shape.constants.insert(shape.constants.end(), {{"jobs", jobs},
                                                  {"blocks_per_tile", blocks_per_tile(config)},
+                                                 {"tile_unit", tile_unit(spec, config)},
                                                  {"slices", wgmma_slices(spec, config)},
                                                  {"box_rows", token_box_rows(config)},
                                                  {"resident_blocks", shape.resident_blocks},
@@ -133,6 +134,10 @@ int resident_wgmma_blocks(const Spec& spec, const Target& target, const Config& 
   if (!is_packed(spec) || config.up.warps != 8 || config.tokens > 32) return 1;
   if (slots_per_token(spec) > 12) return 1;  // Their sum needs more registers than that leaves
   return resident_blocks(target, 384, wgmma_bytes(spec, config, most_jobs), 80);
+}
+
+int tile_unit(const Spec& spec, const Config& config) {
+  return quantizes_activations(spec, config) && config.tokens >= 64 ? 64 : 16;
 }
 
 bool copies_input(const Spec& spec, const Config& config) {

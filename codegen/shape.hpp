@@ -44,6 +44,9 @@ struct Shape {
 [[nodiscard]] constexpr int blocks_per_tile(const Config& config) { return config.paired ? 2 : 1; }
 [[nodiscard]] constexpr int tile_rows(const Config& config) { return blocks_per_tile(config) * config.tokens; }
 
+/// An expert's rows are shared among its tiles in multiples of this, which the MMA takes at no more than their cost.
+[[nodiscard]] int tile_unit(const Spec& spec, const Config& config);
+
 /// Warps that divide a stream tile's tokens; the others divide its rows.
 [[nodiscard]] constexpr int token_warps(const Config& config) { return config.tokens > 64 ? 2 : 1; }
 

@@ -67,14 +67,14 @@ TensorMapShape foreign_map(const Program& program, const void* base, const Matri
           .fetches_line_pairs = true};
 }
 
-TensorMapShape weight_map(const Program& program, const void* base, const Matrix& matrix, bool routed) {
+TensorMapShape weight_map(const Program& program, const void* base, const Matrix& matrix, bool routed, uint64_t slots) {
   if (base == nullptr || matrix.columns == 0 || matrix.depth == 0) return {};
   if (program.spec.weight_layout != WeightLayout::own) return foreign_map(program, base, matrix);
   TensorMapShape map = is_packed(program.spec)
                            ? packed_map(program, base, matrix, routed ? local_experts(program.spec) : 1)
                            : plain_map(program.spec, base, matrix, routed);
   // Pairs of lines suit DRAM better, but once the activations crowd L2 the second line is evicted before its use.
-  map.fetches_line_pairs = program.config.tokens <= 96;
+  map.fetches_line_pairs = program.config.tokens <= 96 || slots <= uint64_t{64} * local_experts(program.spec);
   return map;
 }
 
@@ -101,10 +101,10 @@ std::array<TensorMapShape, device::TensorMaps::count> tensor_maps(const Program&
       copies_input(spec, program.config) ? device::Rows{scratch.slot_rows, spec.hidden} : args.input;
   const void* activations = is_bytewise(spec) ? static_cast<void*>(scratch.activation_bytes) : scratch.activations;
   const bool gathers = spec.layout == Layout::tokens && !copies_input(spec, program.config);
-  return {weight_map(program, args.gate_up, gate_up_matrix(spec, spec.intermediate), true),
-          weight_map(program, args.down, down_matrix(spec, spec.intermediate), true),
-          weight_map(program, args.shared_gate_up, gate_up_matrix(spec, spec.shared_intermediate), false),
-          weight_map(program, args.shared_down, down_matrix(spec, spec.shared_intermediate), false),
+  return {weight_map(program, args.gate_up, gate_up_matrix(spec, spec.intermediate), true, slots),
+          weight_map(program, args.down, down_matrix(spec, spec.intermediate), true, slots),
+          weight_map(program, args.shared_gate_up, gate_up_matrix(spec, spec.shared_intermediate), false, slots),
+          weight_map(program, args.shared_down, down_matrix(spec, spec.shared_intermediate), false, slots),
           row_map(gathers ? nullptr : input.data, element_bytes * spec.hidden, 2 * input.stride, slots, box_rows),
           row_map(spec.gemm_only ? nullptr : activations, element_bytes * spec.intermediate,
                   element_bytes * spec.intermediate, slots, box_rows)};

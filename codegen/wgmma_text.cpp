@@ -9,9 +9,9 @@ namespace moejit::codegen {
 namespace {
 
 /// Every width costs compile time. Narrow tiles wait for memory, so they lose little to coarser steps.
-bool has_own_instructions(int tokens, int most_tokens, bool packed) {
+bool has_own_instructions(int tokens, int most_tokens) {
   const int step = tokens > most_tokens - 48 || most_tokens <= 64 ? 16 : 32;
-  return tokens == most_tokens || (tokens % step == 0 && (packed && most_tokens > 144 ? 2 : 3) * tokens >= most_tokens);
+  return tokens == most_tokens || (tokens % step == 0 && (most_tokens > 144 ? 2 : 3) * tokens >= most_tokens);
 }
 
 std::string numbered(fmt::format_string<int&> pattern, int first, int count) {
@@ -26,31 +26,44 @@ std::string advanced(std::string_view descriptor, std::string_view step) {
                      step);
 }
 
+std::string quoted(const std::vector<std::string>& lines) {
+  return fmt::format("\"{}\"", fmt::join(lines, "\\n\"\n  \""));
+}
+
+/// One width, since the weights take the side that could vary.
+std::string byte_definition(const Spec& spec) {
+  const bool integers = spec.weights == WeightFormat::int8_w8a8;
+  std::vector<std::string> lines{"{ .reg .b64 a, b; .reg .b32 low, high; mov.b64 a, %64; mov.b64 b, %65;",
+                                 "wgmma.fence.sync.aligned;"};
+  for (int step = 0; step < 4; ++step) {
+    if (step > 0) lines.insert(lines.end(), {advanced("a", "2"), advanced("b", "2")});
+    lines.push_back(fmt::format("wgmma.mma_async.sync.aligned.m64n128k32.{} {{{}}}, a, b, {:d}{};",
+                                integers ? "s32.s8.s8" : "f32.e4m3.e4m3", numbered("%{}", 0, 64), step > 0,
+                                integers ? "" : ", 1, 1"));
+  }
+  lines.emplace_back("wgmma.commit_group.sync.aligned; }");
+  return fmt::format("MOEJIT_DEFINE_BYTE_WGMMA({},\n  {},\n  {})\n", name_of(integers ? DType::int8 : DType::e4m3),
+                     quoted(lines), numbered("\"=r\"(d[{}])", 0, 64));
+}
+
+/// For 16-bit products, of two blocks of weights.
 class WgmmaWriter {
  public:
   WgmmaWriter(const Spec& spec, int most_tokens)
-      : bytes_(is_bytewise(spec)),
-        packed_(is_packed(spec)),
-        type_(!bytes_                                   ? spec.dtype
-              : spec.weights == WeightFormat::int8_w8a8 ? DType::int8
-                                                        : DType::e4m3),
-        most_tokens_(most_tokens),
-        input_(blocks() * most_tokens / 2) {}
+      : packed_(is_packed(spec)), type_(spec.dtype), most_tokens_(most_tokens), input_(most_tokens) {}
 
   [[nodiscard]] std::string definition() const {
     std::vector<std::string> lines{"{ .reg .b64 a0, a1, b; .reg .b32 low, high; .reg .pred accumulate;",
                                    fmt::format("mov.b64 b, %{};", input_)};
     if (loops()) lines.emplace_back(".reg .u32 left; mov.u32 left, 4;");
-    // 8-bit products always start afresh, but ptxas may serialise the instructions if it knows so.
-    lines.push_back(bytes_ ? fmt::format("setp.lt.s32 accumulate, %{}, 0;", input_ + 1)
-                           : fmt::format("setp.ne.b32 accumulate, %{}, 0;", input_ + 2));
-    for (int block = 0; !packed_ && block < blocks(); ++block) {
-      lines.push_back(fmt::format("mov.b64 a{}, %{};", block, input_ + (bytes_ ? 2 : 3) + block));
+    lines.push_back(fmt::format("setp.ne.b32 accumulate, %{}, 0;", input_ + 2));
+    for (int block = 0; !packed_ && block < blocks; ++block) {
+      lines.push_back(fmt::format("mov.b64 a{}, %{};", block, input_ + 3 + block));
     }
     std::vector<std::string> targets;
     std::vector<std::string> widths;
     for (int tokens = 16; tokens <= most_tokens_; tokens += 16) {
-      if (!has_own_instructions(tokens, most_tokens_, packed_)) continue;
+      if (!has_own_instructions(tokens, most_tokens_)) continue;
       targets.resize(tokens / 16, fmt::format("n{}", tokens));
       add_width(widths, tokens);
     }
@@ -61,27 +74,24 @@ class WgmmaWriter {
     lines.emplace_back("done: }");
 
     const int count = most_tokens_ / 2;
-    const std::string sums = bytes_
-                                 ? numbered("\"+r\"(d[{}])", 0, count)
-                                 : numbered("\"+f\"(d[{}])", 0, count) + ",\n  " + numbered("\"+f\"(e[{}])", 0, count);
-    const char* form = bytes_ ? "BYTE" : packed_ ? "REGISTER" : "SHARED";
-    return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},\n  \"{}\",\n  {})\n", form, name_of(type_), most_tokens_,
-                       fmt::join(lines, "\\n\"\n  \""), sums);
+    return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},\n  {},\n  {},\n  {})\n", packed_ ? "REGISTER" : "SHARED",
+                       name_of(type_), most_tokens_, quoted(lines), numbered("\"+f\"(d[{}])", 0, count),
+                       numbered("\"+f\"(e[{}])", 0, count));
   }
 
  private:
-  [[nodiscard]] int blocks() const { return bytes_ ? 1 : 2; }
+  static constexpr int blocks = 2;
 
   /// ptxas takes long over each instruction with many sums. Those run long too, which hides a loop over the four steps.
   /// Each step then commits a group of its own, so a wait for all but one group still covers the stage before.
-  [[nodiscard]] bool loops() const { return !bytes_ && !packed_ && most_tokens_ > 128; }
+  [[nodiscard]] bool loops() const { return !packed_ && most_tokens_ > 128; }
 
   /// A stage's lines of 128 bytes take four instructions, each 32 bytes, or 2 descriptor units, further on.
   void add_width(std::vector<std::string>& lines, int tokens) const {
-    const std::string weights_step = bytes_ ? "2" : fmt::format("%{}", input_ + 6);
+    const std::string weights_step = fmt::format("%{}", input_ + 6);
     const auto advance = [&] {
       lines.push_back(advanced("b", "2"));
-      for (int block = 0; !packed_ && block < blocks(); ++block) {
+      for (int block = 0; !packed_ && block < blocks; ++block) {
         lines.push_back(advanced(fmt::format("a{}", block), weights_step));
       }
     };
@@ -89,7 +99,7 @@ class WgmmaWriter {
         fmt::format("n{}: {}wgmma.fence.sync.aligned;", tokens, loops() ? R"(.pragma \"nounroll\"; )" : ""));
     for (int step = 0; step < (loops() ? 1 : 4); ++step) {
       if (step > 0) advance();
-      for (int block = 0; block < blocks(); ++block) lines.push_back(instruction(tokens, step, block));
+      for (int block = 0; block < blocks; ++block) lines.push_back(instruction(tokens, step, block));
     }
     lines.emplace_back("wgmma.commit_group.sync.aligned;");
     if (loops()) {
@@ -101,21 +111,16 @@ class WgmmaWriter {
   }
 
   [[nodiscard]] std::string instruction(int tokens, int step, int block) const {
-    const char* types = type_ == DType::bf16   ? "k16.f32.bf16.bf16"
-                        : type_ == DType::fp16 ? "k16.f32.f16.f16"
-                        : type_ == DType::e4m3 ? "k32.f32.e4m3.e4m3"
-                                               : "k32.s32.s8.s8";
+    const char* types = type_ == DType::bf16 ? "k16.f32.bf16.bf16" : "k16.f32.f16.f16";
     const std::string weights =
         packed_ ? "{" + numbered("%{}", input_ + 3 + 16 * block + 4 * step, 4) + "}" : fmt::format("a{}", block);
     const char* accumulate = step > 0 ? "1" : "accumulate";
-    // Floats take the operands' signs, and 16-bit operands in shared memory whether they are transposed.
-    std::string options = type_ == DType::int8 ? "" : ", 1, 1";
-    if (!bytes_) options += packed_ ? ", 0" : fmt::format(", %{}, 0", input_ + 5);
+    // The operands' signs, and for those in shared memory whether they are transposed
+    const std::string options = packed_ ? ", 1, 1, 0" : fmt::format(", 1, 1, %{}, 0", input_ + 5);
     return fmt::format("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, b, {}{};", tokens, types,
                        numbered("%{}", block * most_tokens_ / 2, tokens / 2), weights, accumulate, options);
   }
 
-  bool bytes_;
   bool packed_;
   DType type_;
   int most_tokens_;
@@ -124,6 +129,8 @@ class WgmmaWriter {
 
 }  // namespace
 
-std::string wgmma_definition(const Spec& spec, int most_tokens) { return WgmmaWriter(spec, most_tokens).definition(); }
+std::string wgmma_definition(const Spec& spec, int most_tokens) {
+  return is_bytewise(spec) ? byte_definition(spec) : WgmmaWriter(spec, most_tokens).definition();
+}
 
 }  // namespace moejit::codegen

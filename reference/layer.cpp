@@ -72,8 +72,7 @@ Expert shared_expert(Spec spec, const device::Args& args) {
 class Narrowing {
  public:
   Narrowing(const Spec& spec, Activations activations, const float* static_scale, const Fetch& fetch)
-      : dtype_(spec.dtype),
-        is_integer_(spec.weights == WeightFormat::int8_w8a8),
+      : is_integer_(spec.weights == WeightFormat::int8_w8a8),
         quantizes_(activations == Activations::quantized && codegen::is_bytewise(spec)),
         largest_(is_integer_ ? 127 : largest_e4m3) {
     if (spec.static_scales && static_scale != nullptr) static_scale_ = read(static_scale, 1, fetch)[0];
@@ -94,10 +93,7 @@ class Narrowing {
   /// The scale and the quotients are fp32, as in the kernels, since they decide each code.
   void quantize(std::span<double> block) const {
     float peak = 0;
-    for (double& x : block) {
-      x = to_double(to_bits(x, dtype_), dtype_);
-      peak = std::max(peak, static_cast<float>(std::abs(x)));
-    }
+    for (const double x : block) peak = std::max(peak, static_cast<float>(std::abs(x)));
     const float scale = static_scale_.value_or(peak / largest_);
     for (double& x : block) {
       const float quotient = std::clamp(scale != 0 ? static_cast<float>(x) * (1 / scale) : 0, -largest_, largest_);
@@ -105,7 +101,6 @@ class Narrowing {
     }
   }
 
-  DType dtype_;
   bool is_integer_;
   bool quantizes_;
   float largest_;

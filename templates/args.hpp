@@ -146,7 +146,9 @@ struct Scratch {
 struct Params {
   Args args;
   Scratch scratch;
-  int tile_rows;  // The most rows in a RowTile. As an argument, it lets every config share one sorting kernel
+  // As arguments, these let every config share one sorting kernel.
+  int tile_rows;  // The most rows in a RowTile
+  int tile_unit;  // All but an expert's last tile have a multiple of this many
 };
 
 struct alignas(128) TensorMap {

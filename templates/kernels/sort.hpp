@@ -166,16 +166,17 @@ class Sorter {
     if (ptx::block_index() == 0 && lane_index() == 0) *params_.scratch.queue = {tiles, 0, 0};
   }
 
-  /// Shares an expert's rows evenly among its tiles, in units of 16: a nearly empty tile would cost a full one's
+  /// Shares an expert's rows evenly among its tiles: a nearly empty tile would cost a full one's
   /// weights.
   MOEJIT_DEVICE void write_tiles(int expert) {
     const int count = shared_.counts[expert];
     const int tiles = ceil_div(count, params_.tile_rows);
-    const int units = ceil_div(count, 16);
+    const int unit = params_.tile_unit;
+    const int units = ceil_div(count, unit);
     MOEJIT_NO_UNROLL
     for (int tile = ptx::block_index(); tile < tiles; tile += ptx::block_count()) {
-      const int first = 16 * (units / tiles * tile + smaller(tile, units % tiles));
-      const int rows = smaller(16 * (units / tiles + (tile < units % tiles ? 1 : 0)), count - first);
+      const int first = unit * (units / tiles * tile + smaller(tile, units % tiles));
+      const int rows = smaller(unit * (units / tiles + (tile < units % tiles ? 1 : 0)), count - first);
       params_.scratch.tiles[shared_.first_tile[expert] + tile] = {
           expert, shared_.first_row[expert] + first, static_cast<short>(rows), static_cast<short>(tiles == 1), 0};
     }

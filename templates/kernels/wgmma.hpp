@@ -3,7 +3,7 @@
 // rows. Each other warpgroup multiplies 128 weight rows by all of the tile's tokens, and at the end helps with the sum.
 #pragma once
 
-#include "parts/activation_bytes.hpp"
+#include "parts/byte_epilogue.hpp"
 #include "parts/output_stages.hpp"
 #include "parts/token_feed.hpp"
 #include "parts/token_sum.hpp"
@@ -21,7 +21,9 @@ class WgmmaLayer {
         ptx::init_barrier(&shared.full[stage], weight_arrivals + Tokens::arrivals);
         ptx::init_barrier(&shared.empty[stage], Shape::blocks_per_tile * multiplying_warps);
       }
-      if constexpr (quantizes_activations) shared.up_turn.init();
+      if constexpr (quantizes) {
+        for (HalfMaxima& maxima : shared.maxima) maxima.init();
+      }
       shared.outputs.init();
       shared.queue.init(Shape::threads - 32);
       ptx::fence_async_proxy();
@@ -67,12 +69,12 @@ class WgmmaLayer {
   using Tokens = TokenFeed<Layer, Shape>;
   using Form = decltype(form_of<Layer, Shape>());
   using Stage = typename Form::Stage;
+  using Sums = typename Form::Sums;
   using Outputs = OutputStages<Layer, Shape, Stage>;
   using Ring = StageRing<Stage, Shape>;
   static constexpr int multiplying_warps = Shape::rows / 32;
   static constexpr bool paired = Shape::blocks_per_tile == 2;
   static constexpr bool quantizes = Tokens::quantizes;
-  static constexpr bool quantizes_activations = quantizes && !Layer::gemm_only;
   static constexpr bool gathers = Tokens::gathers;
   static constexpr bool foreign = Layer::weight_layout != WeightLayout::own;
   /// Whether scales or zeros come beside the weights, by cp.async.
@@ -95,7 +97,8 @@ class WgmmaLayer {
 
   struct Shared {
     Stage stages[Shape::stages];
-    OneOf<quantizes_activations, ActivationBytes<Layer, Shape>, Staging[multiplying_warps]> up_turn;
+    Staging staging[multiplying_warps];
+    OneOf<quantizes, HalfMaxima[4], u8> maxima;
     Outputs outputs;
     Queue queue;
     ptx::Barrier full[Shape::stages];
@@ -187,14 +190,14 @@ class WgmmaLayer {
   }
 
   static MOEJIT_DEVICE void multiply_jobs(const Params& params, Shared& shared, Ring ring, int warp) {
-    float sums[2][Shape::tokens / 2] = {};
+    Sums sums = {};
     shared.queue.for_each([&](const Job& job, auto position) {
       multiply(params, shared, ring, job, shared.queue.rows(position), sums, warp);
     });
   }
 
   static MOEJIT_DEVICE void multiply(const Params& params, Shared& shared, Ring& ring, const Job& job,
-                                     const SortedRow* rows, float (&sums)[2][Shape::tokens / 2], int warp) {
+                                     const SortedRow* rows, Sums& sums, int warp) {
     const int expert = job.tile.expert;
     Queue::with_gemm(job, [&]<class G>(G /*gemm*/) { prefetch_column_terms<G>(params.args, job, warp); });
     // The shuffles keep these in uniform registers, and hide a single step, which ptxas would fail to pipeline.
@@ -203,32 +206,49 @@ class WgmmaLayer {
                     gathers && Queue::is_up(job)};
     with_storage<Down>(expert,
                        [&]<class S>(S /*storage*/) { Form::template multiply<S::transposed>(sums, ring, pass); });
-    MOEJIT_UNROLL
-    for (int i = 0; i < Shape::tokens; ++i) ptx::pin_register(sums[i % 2][i / 2]);
 
     Queue::with_gemm(job, [&]<class G>(G /*gemm*/) {
-      if constexpr (Storage<G, Layer::transposed>::mixed) {
-        if (!is_shared_slice<Layer>(expert)) return store<G, true>(params, shared, ring, job, rows, sums, warp);
+      if constexpr (quantizes) {
+        store_byte_products<G>(params, shared, ring, job, rows, sums, warp);
+      } else {
+        MOEJIT_UNROLL
+        for (int i = 0; i < Shape::tokens; ++i) ptx::pin_register(sums[i % 2][i / 2]);
+        if constexpr (Storage<G, Layer::transposed>::mixed) {
+          if (!is_shared_slice<Layer>(expert)) return store<G, true>(params, shared, ring, job, rows, sums, warp);
+        }
+        store<G, false>(params, shared, ring, job, rows, sums, warp);
       }
-      store<G, false>(params, shared, ring, job, rows, sums, warp);
     });
   }
 
   template <class G, bool Mixed>
   static MOEJIT_DEVICE void store(const Params& params, Shared& shared, Ring& ring, const Job& job,
-                                  const SortedRow* rows, const float (&sums)[2][Shape::tokens / 2], int warp) {
+                                  const SortedRow* rows, const Sums& sums, int warp) {
     const int expert = job.tile.expert;
+    const int column = Queue::first_column(job);
     Epilogue<G, Mixed> epilogue;
     with_storage<G>(expert, [&]<class S>(S /*storage*/) {
-      epilogue.prepare(params.args, expert,
-                       Form::Weights::template column_groups<G, S>(Queue::first_column(job), warp));
+      epilogue.prepare(params.args, expert, Form::Weights::template column_groups<G, S>(column, warp));
     });
-    if constexpr (!G::up) {
-      shared.outputs.write(ring, epilogue, sums, rows, job.tile.rows, Queue::first_column(job));
-    } else if constexpr (quantizes_activations) {
-      shared.up_turn.store(params, epilogue, sums, rows, job.tile, Queue::first_column(job), warp);
+    if constexpr (G::up) {
+      epilogue.store(params, sums[0], sums[1], rows, job.tile.first_row, job.tile.rows, shared.staging[warp]);
     } else {
-      epilogue.store(params, sums[0], sums[1], rows, job.tile.first_row, job.tile.rows, shared.up_turn[warp]);
+      shared.outputs.write(ring, [&](auto& tile, int first, int end) {
+        epilogue.fill(tile, first, end, column, sums, rows, job.tile.rows);
+      });
+    }
+  }
+
+  template <class G>
+  static MOEJIT_DEVICE void store_byte_products(const Params& params, Shared& shared, Ring& ring, const Job& job,
+                                                const SortedRow* rows, const Sums& sums, int warp) {
+    const ByteEpilogue<G, Form::blocks> epilogue(params.args, job.tile, rows, Queue::first_column(job), warp);
+    if constexpr (Layer::gemm_only) {
+      epilogue.store(params, sums, shared.staging[warp]);
+    } else if constexpr (G::up) {
+      epilogue.store_quantized(params, sums, shared.staging[warp], shared.maxima[warp % 4]);
+    } else {
+      shared.outputs.write(ring, [&](auto& tile, int first, int end) { epilogue.fill(tile, first, end, sums); });
     }
   }
 

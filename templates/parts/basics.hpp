@@ -45,6 +45,8 @@ MOEJIT_DEVICE float smaller_or_nan(float a, float b) { return ptx::min_or_nan(a,
 MOEJIT_DEVICE float larger_or_nan(float a, float b) { return -ptx::min_or_nan(-a, -b); }
 
 MOEJIT_DEVICE int lane_index() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) % 32); }
+/// The same, but ptxas can neither work out what follows from it before a loop, nor read it again in each round.
+MOEJIT_DEVICE u32 fresh_lane_index() { return ptx::shuffle(static_cast<u32>(lane_index()), lane_index()) % 32; }
 MOEJIT_DEVICE int warp_index() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) / 32); }
 
 /// A launch's parameters come through the constant cache, cold. Touching each line before the wait for the previous

@@ -1,9 +1,8 @@
-// Turns one warp's sums into rows of 16-bit output: scale, bias, routing weight, activation, and the turn from
-// weight-major fragments to token-major stores. mma.sync and wgmma leave a warp the same fragments, so both end here.
+// Turns one warp's sums into rows of 16-bit output, from weight-major fragments to token-major stores.
+// mma.sync and wgmma leave a warp the same fragments, so both end here.
 #pragma once
 
-#include "parts/activation.hpp"
-#include "parts/gemm.hpp"
+#include "parts/column_terms.hpp"
 #include "parts/shared_tile.hpp"
 #include "ptx/mma.hpp"
 
@@ -36,16 +35,8 @@ class Epilogue {
     expert_ = expert;
     groups_ = Mixed ? ColumnGroups{groups.first, 0, groups.block_step} : groups;
     MOEJIT_UNROLL
-    for (int group = 0; group < 4; ++group) {
-      const int half = G::gated ? group / 2 : 0;
-      const int column = groups_.of(group) + lane_index() / 4;
-      bias_[group] = G::bias(args, expert, half, column);
-      smoothing_[group] = G::smoothing(args, expert, column);
-      if constexpr (G::row_scaled) {
-        const float* scale = G::scale_address(args, expert, half, column, 0);
-        scales_[group] = scale != nullptr ? G::scale_gain * *scale : 0.0F;
-      }
-    }
+    for (int group = 0; group < groups_out; ++group)
+      terms_[group].load(args, expert, groups_.of(group) + lane_index() / 4);
   }
 
   /// `rows` describes the `count` tokens, and `first_row` is the first one's place in expert order.
@@ -62,11 +53,16 @@ class Epilogue {
     for (int token = 0; token < 2 * Sums; token += 16) {
       if (token >= count) break;
       u32 pairs[2][4];
-      finish_unit(pairs, block0, block1, rows, token);
+      finish(pairs[0], &block0[token / 2], &block1[token / 2], rows + token);
+      finish(pairs[1], &block0[token / 2 + 4], &block1[token / 2 + 4], rows + token + 8);
+      if constexpr (G::gated) {
+        pairs[0][2] = pairs[1][0];
+        pairs[0][3] = pairs[1][1];
+      }
       ptx::sync_warp();
       MOEJIT_UNROLL
       for (int i = 0; i < groups_out / 2; ++i) {
-        ptx::store_matrices_transposed(staging.at(8 * i + lane % 8, lane / 8), pairs[i]);
+        ptx::store_matrices<true>(staging.at(8 * i + lane % 8, lane / 8), pairs[i]);
       }
       ptx::sync_warp();
       MOEJIT_UNROLL
@@ -83,26 +79,19 @@ class Epilogue {
     }
   }
 
-  /// The 16 tokens from `token` on, as 8 x 8 matrices. A gated GEMM has only the first four.
-  MOEJIT_DEVICE void finish_unit(u32 (&pairs)[2][4], const float* block0, const float* block1, const SortedRow* rows,
-                                 int token) const {
-    finish(pairs[0], &block0[token / 2], &block1[token / 2], rows + token);
-    finish(pairs[1], &block0[token / 2 + 4], &block1[token / 2 + 4], rows + token + 8);
-    if constexpr (G::gated) {
-      pairs[0][2] = pairs[1][0];
-      pairs[0][3] = pairs[1][1];
-    }
-  }
-
-  /// Puts such a unit in its columns of a tile that starts at `first_column`, a token to a line.
-  template <class Tile>
-  MOEJIT_DEVICE void turn_into(Tile& tile, int first_line, int first_column, const u32 (&pairs)[2][4]) const {
-    const int matrix = lane_index() / 8;
-    const u32 chunk = static_cast<u32>(groups_.of(matrix % groups_out) - first_column) / 8;
+  /// Puts the tokens from `first` to `end`, or to `count`, in a block-wide tile that starts at `first_column`, a token
+  /// to a line.
+  template <class Tile, int Sums>
+  MOEJIT_DEVICE void fill(Tile& tile, int first, int end, int first_column, const float (&sums)[2][Sums],
+                          const SortedRow* rows, int count) const {
+    static_assert(!G::gated);
+    const u32 chunk = static_cast<u32>(groups_.of(lane_index() / 8) - first_column) / 8;
     MOEJIT_UNROLL
-    for (int i = 0; i < groups_out / 2; ++i) {
-      const int line = first_line + 8 * (G::gated ? matrix / 2 : i) + lane_index() % 8;
-      ptx::store_matrices_transposed(tile.at(line, chunk), pairs[i]);
+    for (int token = first; token < end; token += 8) {
+      if ((token - first) % 32 == 0 && token >= count) break;
+      u32 pairs[4];
+      finish(pairs, &sums[0][token / 2], &sums[1][token / 2], rows + token);
+      ptx::store_matrices<true>(tile.at(token - first + lane_index() % 8, chunk), pairs);
     }
   }
 
@@ -124,19 +113,9 @@ class Epilogue {
       float sums[4] = {block0[i], block0[2 + i], block1[i], block1[2 + i]};
       if constexpr (Mixed) part_gate_from_up(sums);
       const float weight = rows[2 * (lane_index() % 4) + i].weight;
-      const float factor = G::factor(expert_, weight);
       MOEJIT_UNROLL
-      for (int group = 0; group < 4; ++group) {
-        if (G::row_scaled) sums[group] *= scales_[group];
-        if (G::up || G::biased) sums[group] *= G::up ? G::sum_gain * factor : G::sum_gain;
-        if (G::biased) sums[group] += bias_[group];
-      }
-      MOEJIT_UNROLL
-      for (int group = 0; group < groups_out; ++group) {
-        results[group][i] = G::up ? activate<Layer>(sums[group], sums[(group + 2) % 4]) * smoothing_[group]
-                                  : sums[group] * (G::biased ? factor : G::sum_gain * factor);
-        if (Layer::gemm_only) results[group][i] *= weight;
-      }
+      for (int group = 0; group < groups_out; ++group)
+        results[group][i] = terms_[group].finish(expert_, weight, sums[group], sums[(group + 2) % 4]);
     }
     MOEJIT_UNROLL
     for (int group = 0; group < groups_out; ++group) {
@@ -163,9 +142,7 @@ class Epilogue {
 
   int expert_;
   ColumnGroups groups_;
-  float bias_[4];
-  float scales_[4];
-  float smoothing_[4];
+  ColumnTerms<G> terms_[groups_out];
 };
 
 }  // namespace moejit::device

@@ -6,6 +6,7 @@
 #include "parts/decode.hpp"
 #include "parts/shared_tile.hpp"
 #include "parts/tile_rows.hpp"
+#include "ptx/mma.hpp"
 
 namespace moejit::device {
 
@@ -190,7 +191,7 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
 
 /// moe_wna16 keeps a column's codes as one run of bytes, and its scales as another. The smallest copy is a word, so a
 /// stage holds the words in which its scales and zeros lie.
-template <class G, int Rows, int Depth>
+template <class G, int Rows, int Depth, bool MayPermute>
 class Wna16Tile : public ForeignTile<G, Rows, Depth> {
   using Base = ForeignTile<G, Rows, Depth>;
   using Base::bits, Base::groups, Base::tile_groups;
@@ -200,6 +201,8 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
   static constexpr u32 zero_rows = Rows * bits / 8;
 
  public:
+  /// In K's own order a lane needs one byte of every word, so it has to load them all.
+  static constexpr bool permutes_k = MayPermute && bits == 4;
   SharedTile<Rows, 8 * chunks> codes;
 
   template <int Threads, class S>
@@ -236,13 +239,18 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
   template <class S>
   MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
     const auto lane = static_cast<u32>(lane_index());
+    u32 words[4];
+    if constexpr (permutes_k)
+      ptx::load_matrices<false>(words, codes.at(first_row + lane % 16, first_k / 32 + lane / 16));
     MOEJIT_UNROLL
     for (u32 i = 0; i < 16; ++i) {
       const u32 row = first_row + i % 2 * 8 + lane / 4;
       const u32 k = i / 2 * 8;
       const auto chunk_at = [&](u32 chunk) { return codes.at(lane / 4, chunk) + (first_row + i % 2 * 8) * chunks; };
       u32 pair = 0;
-      if constexpr (bits == 4) {
+      if constexpr (permutes_k) {
+        pair = words[i / 8 * 2 + i % 2] >> i / 4 % 2 * 8;
+      } else if constexpr (bits == 4) {
         const Chunk chunk = *chunk_at(first_k / 32 + k / 32);
         pair = ptx::permute_bytes(chunk.pairs[k / 8 % 4], 0, lane % 4 * 0x101);
       } else {
@@ -256,8 +264,10 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
         const u32 byte = (row * bits / 8 * groups + first_group_ + group) % 4;
         zeros = P::spread(zeros_[group][row * bits / 8] >> (8 * byte + row * bits % 8), 0);
       }
-      a[i / 4][i % 4] = Base::template dequantize<0x00F0000F>(
-          pair, zeros, P::spread(scales_[group / per_word][row] >> 16 * half, 0), term);
+      const u32 scales = P::spread(scales_[group / per_word][row] >> 16 * half, 0);
+      a[i / 4][i % 4] = !permutes_k ? Base::template dequantize<0x00F0000F>(pair, zeros, scales, term)
+                        : i % 4 < 2 ? Base::template dequantize<0x000F000F>(pair, zeros, scales, term)
+                                    : Base::template dequantize<0x00F000F0>(pair, zeros, scales, term);
     }
   }
 
@@ -272,12 +282,13 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
   u32 first_group_;
 };
 
-template <class G, int Rows, int Depth>
+/// With `MayPermute`, the reader can load its tokens in another order of K.
+template <class G, int Rows, int Depth, bool MayPermute>
 constexpr auto foreign_tile_of() {
   if constexpr (G::Layer::weight_layout == WeightLayout::marlin) {
     return MarlinTile<G, Rows, Depth>{};
   } else {
-    return Wna16Tile<G, Rows, Depth>{};
+    return Wna16Tile<G, Rows, Depth, MayPermute>{};
   }
 }
 

@@ -162,7 +162,7 @@ class JobQueue {
   /// This block's part of the rows. The second of a pair may have none.
   static MOEJIT_DEVICE RowTile share_of(RowTile tile) {
     if constexpr (paired) {
-      const int first_half = smaller<int>(16 * ceil_div(tile.rows, 32), tile.rows);
+      const int first_half = smaller<int>(Shape::tile_unit * ceil_div(tile.rows, 2 * Shape::tile_unit), tile.rows);
       if (ptx::rank_in_pair() == 1 && tile.rows > first_half) tile.first_row += first_half;
       tile.rows = static_cast<short>(ptx::rank_in_pair() == 1 ? tile.rows - first_half : first_half);
     }

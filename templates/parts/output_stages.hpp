@@ -24,20 +24,12 @@ class OutputStages {
     for (ptx::Barrier& barrier : written_) ptx::init_barrier(&barrier, warps);
   }
 
-  /// Called by each multiplying warp.
-  template <int Sums>
-  MOEJIT_DEVICE void write(Ring& ring, const Epilogue<Down, false>& epilogue, const float (&sums)[2][Sums],
-                           const SortedRow* rows, int row_count, int first_column) {
+  /// Called by each multiplying warp. `fill(tile, first, end)` puts its part of those tokens in the tile.
+  template <class Fill>
+  MOEJIT_DEVICE void write(Ring& ring, Fill fill) {
     MOEJIT_UNROLL
     for (int first = 0; first < count * lines; first += lines, ring.position.advance()) {
-      Tile& tile = reinterpret_cast<Tile&>(ring.wait_until_full(false));
-      MOEJIT_UNROLL
-      for (int line = 0; line < smaller(lines, Shape::tokens - first); line += 16) {
-        if (line % 32 == 0 && first + line >= row_count) break;
-        u32 unit[2][4];
-        epilogue.finish_unit(unit, sums[0], sums[1], rows, first + line);
-        epilogue.turn_into(tile, line, first_column, unit);
-      }
+      fill(reinterpret_cast<Tile&>(ring.wait_until_full(false)), first, smaller(first + lines, Shape::tokens));
       ptx::fence_async_proxy();
       arrive_as_warp(&written_[ring.position.index]);
     }

@@ -63,7 +63,7 @@ class TokenFeed {
           ptx::copy_row_async<true>(stage.tokens[0].at(first_line, first_k / 8), 1024 * i, sources[i % count] + k,
                                     exists, inside);
         }
-        if constexpr (quantizes) scales.copy_next(stage);
+        if constexpr (quantizes) scales.copy(stage, first_step + step);
         ptx::arrive_after_copies(ring.filling());
       }
     }
@@ -100,7 +100,7 @@ class TokenFeed {
         if constexpr (arrivals > (quantizes ? 32 : 0)) ptx::arrive(ring.filling(), arrivals - (quantizes ? 32 : 0));
       }
       if constexpr (quantizes) {
-        scales.copy_next(stage);
+        scales.copy(stage, step);
         ptx::arrive_after_copies(ring.filling());
       }
     }
@@ -131,23 +131,23 @@ class TokenFeed {
         const int row = row_at(nearest_line(job, i * threads + thread()));
         tokens_[i] = given ? given_scale<G>(params.args, row, 0) : row_scales<G>(params.scratch, row);
       }
-      token_step_ = given && (Layer::static_scales || !G::block_scaled) ? 0 : 1;
+      step_bytes_ = given && (Layer::static_scales || !G::block_scaled) ? 0 : sizeof(float);
     }
 
     template <class Stage>
-    MOEJIT_DEVICE void copy_next(Stage& stage) {
+    MOEJIT_DEVICE void copy(Stage& stage, int step) const {
       MOEJIT_UNROLL
       for (int i = 0; i < count; ++i) {
         if (Shape::tokens % threads == 0 || i * threads + thread() < Shape::tokens)
-          ptx::copy_word_async(stage.token_scale(thread()) + i * threads, tokens_[i], true);
-        tokens_[i] += token_step_;
+          ptx::copy_word_async(stage.token_scales + thread() + i * threads,
+                               ptx::advanced(tokens_[i], step, step_bytes_), true);
       }
     }
 
    private:
     static constexpr int count = ceil_div(Shape::tokens, threads);
     const float* tokens_[count];
-    int token_step_;
+    u32 step_bytes_;
   };
 };
 

@@ -22,6 +22,12 @@ class TokenSum {
     const int* places = params.scratch.slot_places + i64{token} * slots;
     MOEJIT_UNROLL
     for (int slot = 0; slot < slots; ++slot) rows_[slot] = exists ? places[slot] : -1;
+    // The eight lanes that read a line of every slot each discard an eighth of them.
+    MOEJIT_UNROLL
+    for (int first = 0; keeps_slot_rows_in_l2<Layer> && first < slots; first += 8) {
+      const int slot = first + lane_index() % 8;
+      discarded_rows_[first / 8] = exists && slot < slots ? places[slot] : -1;
+    }
     const Rows& residual = params.args.residual;
     residual_ = exists && residual.data != nullptr ? *part_of(residual) : Part{};
   }
@@ -37,11 +43,7 @@ class TokenSum {
     if constexpr (keeps_slot_rows_in_l2<Layer>) {
       ptx::sync_warp();
       MOEJIT_UNROLL
-      for (int first = 0; first < slots; first += 8) {
-        // The eight lanes that have read a line of each slot take one slot each.
-        int row = -1;
-        MOEJIT_UNROLL
-        for (int i = 0; i < smaller(8, slots - first); ++i) row = lane_index() % 8 == i ? rows_[first + i] : row;
+      for (const int row : discarded_rows_) {
         if (row >= 0) ptx::discard_line(params.scratch.slot_rows + i64{row} * Layer::hidden + (column_ & -64));
       }
     }
@@ -57,6 +59,7 @@ class TokenSum {
   int token_;
   int column_;  // -1 past the last token
   int rows_[slots];
+  int discarded_rows_[ceil_div(slots, 8)];
   Part residual_;
 };
 

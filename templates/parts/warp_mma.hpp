@@ -29,7 +29,7 @@ class WarpMma {
           MOEJIT_UNROLL
           for (u32 m = 0; m < RowBlocks; ++m) weights.template load<S>(a[m], first_row + 16 * m, k, term);
           if (term == 0 && k == smaller(Weights::span, Weights::depth - Weights::span)) meanwhile();
-          multiply_span(target, a, tokens, first_token, token_count, k);
+          multiply_span<Weights::permutes_k>(target, a, tokens, first_token, token_count, k);
         }
       }
     };
@@ -54,7 +54,7 @@ class WarpMma {
   /// These kernels keep 16-bit activations, so all that is left of a static scale is its range.
   static constexpr bool clamps = Layer::static_scales && !(G::up && Layer::quantized_input);
 
-  template <int RowBlocks, int Sums, int Steps, int Tokens, int Depth>
+  template <bool Permuted, int RowBlocks, int Sums, int Steps, int Tokens, int Depth>
   MOEJIT_DEVICE void multiply_span(float (&sums)[RowBlocks][Sums], const u32 (&a)[RowBlocks][Steps][4],
                                    SharedTile<Tokens, Depth>& tokens, u32 first_token, int token_count, u32 k) const {
     const auto lane = static_cast<u32>(lane_index());
@@ -64,8 +64,16 @@ class WarpMma {
       MOEJIT_UNROLL
       for (int pair = 0; pair < Steps; pair += 2) {
         u32 b[4];
-        ptx::load_matrices<false>(
-            b, tokens.at(first_token + 8 * n + lane % smaller(Tokens, 8), k / 8 + 2 * pair + lane / 8));
+        if constexpr (Permuted) {
+          const Chunk eight =
+              *tokens.at(first_token + 8 * n + lane / 4 % smaller(Tokens, 8), k / 8 + 2 * pair + lane % 4);
+          MOEJIT_UNROLL
+          for (int i = 0; i < 4; ++i)
+            b[i] = ptx::permute_bytes(eight.pairs[i / 2], eight.pairs[2 + i / 2], 0x5410 + i % 2 * 0x2222);
+        } else {
+          ptx::load_matrices<false>(
+              b, tokens.at(first_token + 8 * n + lane % smaller(Tokens, 8), k / 8 + 2 * pair + lane / 8));
+        }
         MOEJIT_UNROLL
         for (int i = 0; clamps && i < 4; ++i) b[i] = ptx::clamp_pairs<Layer::dtype>(b[i], limit_);
         MOEJIT_UNROLL

@@ -144,7 +144,7 @@ class PackedTile : public TileRows<G, Rows, Depth, Packing::rows> {
 template <class G, int Rows, int Depth, int Run>
 constexpr auto code_tile_of() {
   if constexpr (G::Layer::weight_layout != WeightLayout::own) {
-    return foreign_tile_of<G, Rows, Depth>();
+    return foreign_tile_of<G, Rows, Depth, true>();
   } else if constexpr (is_packed(G::Layer::weights)) {
     return PackedTile<G, Rows, Depth>{};
   } else {

@@ -1,5 +1,5 @@
 // The three ways in which weights reach wgmma. Each form has a stage, the TMA copies that fill its weights, and the
-// loop in which a warpgroup multiplies its 128 weight rows, as two blocks of 64, by all of a job's tokens.
+// loop in which a warpgroup multiplies its 128 weight rows by all of a job's tokens.
 #pragma once
 
 #include "parts/decode.hpp"
@@ -86,6 +86,7 @@ struct PlainWeights {
 /// 16-bit weights. A stage is released as soon as it is spent, and the other warpgroup fills the gap.
 template <class Layer, class Shape>
 struct WideForm {
+  using Sums = float[2][Shape::tokens / 2];
   using Weights = PlainWeights<Layer, Shape>;
   struct Stage {
     SharedTile<Shape::tokens, 64> tokens[Shape::slices];
@@ -93,7 +94,7 @@ struct WideForm {
   };
 
   template <bool Transposed, class Ring>
-  static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
+  static MOEJIT_DEVICE void multiply(Sums& sums, Ring& ring, const Pass& pass) {
     const Stage& first = ring.stages[0];
     const Descriptor weights[2] = {first.weights.block_descriptor(pass, Transposed, 0),
                                    first.weights.block_descriptor(pass, Transposed, 1)};
@@ -131,7 +132,7 @@ struct PackedWeights {
 };
 
 template <class Layer, class Shape>
-struct ForeignWeights : decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows, Shape::depth>()) {
+struct ForeignWeights : decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows, Shape::depth, false>()) {
   MOEJIT_DEVICE void fetch(const WeightOrigin& origin, int k, ptx::Barrier* full) {
     constexpr bool marlin = Layer::weight_layout == WeightLayout::marlin;
     ptx::arrive_expecting(full, sizeof this->codes);
@@ -144,6 +145,7 @@ struct ForeignWeights : decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows,
 /// fragments, one is decoded while the other is multiplied; else only the other warpgroup fills the gaps.
 template <class Layer, class Shape, class Codes>
 struct DecodedForm {
+  using Sums = float[2][Shape::tokens / 2];
   struct Weights : Codes {
     template <class G, class S>
     static MOEJIT_DEVICE ColumnGroups column_groups(int first_column, int warp) {
@@ -156,7 +158,7 @@ struct DecodedForm {
   };
 
   template <bool Transposed, class Ring>
-  static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
+  static MOEJIT_DEVICE void multiply(Sums& sums, Ring& ring, const Pass& pass) {
     constexpr bool overlaps =
         Shape::slices > 1 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
     const Descriptor tokens(&ring.stages[0].tokens);
@@ -195,76 +197,57 @@ struct DecodedForm {
   }
 };
 
-/// 8-bit weights and tokens. Each block's product over 128 of K is scaled and added in fp32, both because the scales
-/// change there and because the tensor cores keep only about 14 bits of an FP8 sum.
+/// 8-bit weights and tokens. Each product over 128 of K is scaled and added in fp32, both because the scales change
+/// there and because the tensor cores keep only about 14 bits of an FP8 sum. Here the tokens take the MMA's side that
+/// steps by 64: a lane then has two tokens' scales to apply, where it would have 32.
 template <class Layer, class Shape>
 struct ByteForm {
   using Weights = PlainWeights<Layer, Shape>;
-  /// Those of one lane among 16 tokens.
-  struct alignas(16) FourScales {
-    float values[4];
-  };
+  static constexpr int blocks = ceil_div(Shape::tokens, 64);
+  using Sums = float[blocks][64];
+  /// With fewer than 64 tokens the MMA reads on into the weights, for rows that nobody uses.
   struct alignas(1024) Stage {
     SharedTile<Shape::tokens, 64> tokens[Shape::slices];
     Weights weights;
-    FourScales token_scales[Shape::tokens / 4];
-    float block_scales[Shape::rows / 128][2];
-
-    MOEJIT_DEVICE float* token_scale(u32 token) {
-      return &token_scales[token / 16 * 4 + token % 8 / 2].values[token / 8 % 2 * 2 + token % 2];
-    }
+    float token_scales[64 * blocks];
+    alignas(8) float block_scales[Shape::rows / 128][2];
   };
 
   template <bool Transposed, class Ring>
-  static MOEJIT_DEVICE void multiply(float (&sums)[2][Shape::tokens / 2], Ring& ring, const Pass& pass) {
-    constexpr int count = Shape::tokens / 2;
-    const Stage& first = ring.stages[0];
-    const Descriptor weights[2] = {first.weights.block_descriptor(pass, false, 0),
-                                   first.weights.block_descriptor(pass, false, 1)};
-    const Descriptor tokens(&first.tokens);
-    u32 product[count] = {};
-    MOEJIT_UNROLL
-    for (int i = 0; i < 2 * count; ++i) sums[i / count][i % count] = 0.0F;
-    // The shuffle keeps ptxas from reading the thread's index again in each step.
-    const int quarter = ptx::shuffle(lane_index() % 4, lane_index());
-    MOEJIT_NO_UNROLL
-    for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
+  static MOEJIT_DEVICE void multiply(Sums& sums, Ring& ring, const Pass& pass) {
+    const Descriptor weights(ring.stages[0].weights.blocks[pass.warp / 4]);
+    const Descriptor tokens(&ring.stages[0].tokens);
+    const u32 first_token = pass.warp % 4 * 16 + fresh_lane_index() / 4;
+    const auto step = [&](bool first) {
       const Stage& stage = ring.wait_until_full(pass.gathered);
       const u32 offset = ring.descriptor_offset();
       MOEJIT_UNROLL
-      for (int block = 0; block < 2; ++block) {
-        ptx::ByteWgmma<byte_type<Layer>, Shape::tokens>::start(product, weights[block] + offset, tokens + offset,
-                                                               pass.units);
-        const float block_scale =
-            Layer::weights == WeightFormat::fp8_block ? stage.block_scales[pass.warp / 4][block] : 1.0F;
-        add_product(sums[block], product, block_scale, stage.token_scales + quarter);
+      for (int block = 0; block < blocks; ++block) {
+        if (block > 0 && pass.units <= 4) break;
+        u32 product[64];
+        ptx::ByteWgmma<byte_type<Layer>>::start(product, tokens + (offset + 512 * block), weights + offset);
+        float scales[2][2];
+        MOEJIT_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const float block_scale =
+              Layer::weights == WeightFormat::fp8_block ? stage.block_scales[pass.warp / 4][i / 2] : 1.0F;
+          scales[i / 2][i % 2] = block_scale * stage.token_scales[64 * block + first_token + i % 2 * 8];
+        }
+        ptx::wgmma_wait<0>();
+        MOEJIT_UNROLL
+        for (int i = 0; i < 64; ++i) {
+          ptx::pin_register(product[i]);
+          const float value =
+              is_fp8(Layer::weights) ? ptx::bits_float(product[i]) : static_cast<float>(static_cast<int>(product[i]));
+          sums[block][i] = scales[i / 32][i / 2 % 2] * value + (first ? -0.0F : sums[block][i]);
+        }
       }
       ring.release(ring.position.index);
-    }
-  }
-
- private:
-  template <int Count>
-  static MOEJIT_DEVICE void add_product(float (&sums)[Count], u32 (&product)[Count], float block_scale,
-                                        const FourScales* token_scales) {
-    // Shared memory is slow while the tensor cores read it, so each load is issued well before its use.
-    constexpr int ahead = smaller(3, Count / 8);
-    FourScales scales[Count / 8];
-    MOEJIT_UNROLL
-    for (int unit = 0; unit < ahead; ++unit) scales[unit] = token_scales[4 * unit];
-    ptx::wgmma_wait<0>();
-    MOEJIT_UNROLL
-    for (u32& bits : product) ptx::pin_register(bits);
-    MOEJIT_UNROLL
-    for (int unit = 0; unit < Count / 8; ++unit) {
-      MOEJIT_UNROLL
-      for (int i = 8 * unit; i < 8 * unit + 8; ++i) {
-        const float value =
-            is_fp8(Layer::weights) ? ptx::bits_float(product[i]) : static_cast<float>(static_cast<int>(product[i]));
-        sums[i] += block_scale * scales[unit].values[i / 4 % 2 * 2 + i % 2] * value;
-      }
-      if (unit + ahead < Count / 8) scales[unit + ahead] = token_scales[4 * (unit + ahead)];
-    }
+      ring.position.advance();
+    };
+    step(true);
+    MOEJIT_NO_UNROLL
+    for (int done = 1; done < pass.steps; ++done) step(false);
   }
 };
 

@@ -21,13 +21,22 @@ MOEJIT_DEVICE void load_matrices(u32 (&m)[4], const void* shared_row) {
 #undef MOEJIT_LDMATRIX
 }
 
-MOEJIT_DEVICE void store_matrices_transposed(void* shared_row, const u32 (&m)[4]) {
+template <bool Transpose>
+MOEJIT_DEVICE void store_matrices(void* shared_row, const u32 (&m)[4]) {
 #if MOEJIT_SM90_PTX
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared_row)),
-      "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
-      : "memory");
+#define MOEJIT_STMATRIX(suffix)                                                         \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix                                   \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared_row)), \
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])                               \
+               : "memory")
+  if constexpr (Transpose) {
+    MOEJIT_STMATRIX(".trans");
+  } else {
+    MOEJIT_STMATRIX("");
+  }
+#undef MOEJIT_STMATRIX
 #else
+  static_assert(Transpose);
   const int lane = thread_index() % 32;
   MOEJIT_UNROLL
   for (int i = 0; i < 4; ++i) {

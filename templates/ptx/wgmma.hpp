@@ -8,8 +8,8 @@ namespace moejit::device::ptx {
 // The token count is part of the instruction, with a register list for each, so the generator writes the text: a jump
 // into a stage's instructions for each N. As one statement it compiles in half the time of a loop for each N.
 //
-// Every form's `start` fences, multiplies one stage for at least `16 * units` tokens, and commits. Tokens are K-major
-// rows of 128 bytes, with the 128-byte swizzle. A kernel defines the one form that it uses.
+// Every form's `start` fences, multiplies one stage, for at least `16 * units` tokens where it takes `units`, and
+// commits. Tokens are K-major rows of 128 bytes, with the 128-byte swizzle. A kernel defines the one form that it uses.
 
 /// sums[b] = weights[b] x tokens (+ sums[b]) for two blocks of 64 rows of 16-bit weights in shared memory, which are
 /// M-major when transposed.
@@ -48,17 +48,17 @@ struct RegisterWgmma;
     }                                                                                                                  \
   };
 
-/// d = weights x tokens for one block of 64 K-major rows, 128 deep, both e4m3 or both int8. `d` gets the bits of fp32
-/// or int32 sums.
-template <Type T, int MostTokens>
+/// d = tokens x weights for 64 tokens and 128 K-major weight rows, 128 deep, both e4m3 or both int8. `d` gets the bits
+/// of fp32 or int32 sums.
+template <Type T>
 struct ByteWgmma;
 
-#define MOEJIT_DEFINE_BYTE_WGMMA(type, most_tokens, text, ...)                               \
-  template <>                                                                                \
-  struct moejit::device::ptx::ByteWgmma<moejit::device::Type::type, most_tokens> {           \
-    static MOEJIT_DEVICE void start(u32* d, u64 weights, u64 tokens, int units) {            \
-      asm volatile(text:__VA_ARGS__ : "l"(tokens), "r"(units - 1), "l"(weights) : "memory"); \
-    }                                                                                        \
+#define MOEJIT_DEFINE_BYTE_WGMMA(type, text, ...)                            \
+  template <>                                                                \
+  struct moejit::device::ptx::ByteWgmma<moejit::device::Type::type> {        \
+    static MOEJIT_DEVICE void start(u32* d, u64 tokens, u64 weights) {       \
+      asm volatile(text:__VA_ARGS__ : "l"(tokens), "l"(weights) : "memory"); \
+    }                                                                        \
   };
 
 template <int Pending>

@@ -141,8 +141,8 @@ void load_four_matrices(u32* m, const void* shared_row, bool transpose) {
                      [](u16 element, u16& half) { half = element; });
 }
 
-void store_matrices_transposed(void* shared_row, const u32 (&m)[4]) {
-  sim::move_matrices("store_matrices_transposed", static_cast<u16*>(shared_row), reinterpret_cast<const u16*>(m), true,
+void store_four_matrices(void* shared_row, const u32* m, bool transpose) {
+  sim::move_matrices("store_matrices", static_cast<u16*>(shared_row), reinterpret_cast<const u16*>(m), transpose,
                      [](u16& element, u16 half) { element = half; });
 }
 

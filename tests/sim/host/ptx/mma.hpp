@@ -11,7 +11,11 @@ void load_matrices(u32 (&m)[4], const void* shared_row) {
   load_four_matrices(m, shared_row, Transpose);
 }
 
-MOEJIT_SIMULATED void store_matrices_transposed(void* shared_row, const u32 (&m)[4]);
+MOEJIT_SIMULATED void store_four_matrices(void* shared_row, const u32* m, bool transpose);
+template <bool Transpose>
+void store_matrices(void* shared_row, const u32 (&m)[4]) {
+  store_four_matrices(shared_row, m, Transpose);
+}
 
 MOEJIT_SIMULATED void multiply_fragments(Type type, float* d, const u32* a, u32 b0, u32 b1);
 template <Type T>

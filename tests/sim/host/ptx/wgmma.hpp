@@ -52,11 +52,10 @@ struct RegisterWgmma {
   }
 };
 
-template <Type T, int MostTokens>
+template <Type T>
 struct ByteWgmma {
-  static void start(u32* d, u64 weights, u64 tokens, int units) {
-    for (u64 k = 0; k < 4; ++k)
-      start_wgmma(d, nullptr, {T, 16 * units, false, k > 0, weights + 2 * k, tokens + 2 * k}, MostTokens);
+  static void start(u32* d, u64 tokens, u64 weights) {
+    for (u64 k = 0; k < 4; ++k) start_wgmma(d, nullptr, {T, 128, false, k > 0, tokens + 2 * k, weights + 2 * k}, 128);
     wgmma_commit();
   }
 };
