@@ -98,7 +98,7 @@ class Chooser {
   void offer_few_alone(int tokens) {
     // Each block reads the list of slots, which a short K does not repay.
     const bool wide = spec_.weight_layout == WeightLayout::marlin ||
-                      (spec_.weight_layout == WeightLayout::wna16 && spec_.hidden <= 2048);
+                      (spec_.weight_layout == WeightLayout::wna16 && spec_.hidden < 2048);
     const int rows = wide ? 64 : is_packed(spec_) || spec_.transposed ? 32 : 16;
     const int depth = is_bytewise(spec_) || spec_.weight_layout == WeightLayout::wna16 ? 256 : 128;
     const auto offer_tile = [&](const Tile& tile) { offer({Family::few, tokens, tile, tile}); };

@@ -82,10 +82,11 @@ class WgmmaLayer {
   static constexpr int weight_arrivals = copies_terms ? 33 : 1;
   /// Of one thread in each of the three warpgroups.
   static constexpr int all_registers = 3 * (65536 / 384 / Shape::resident_blocks / 8 * 8);
-  static constexpr int feeding_registers = Shape::resident_blocks > 1 ? 48
-                                           : quantizes                ? 56
-                                           : foreign || gathers       ? 72
-                                                                      : 40;
+  static constexpr int feeding_registers = Shape::resident_blocks > 1       ? 48
+                                           : quantizes                      ? 56
+                                           : foreign&& Shape::tokens <= 128 ? 88
+                                           : foreign || gathers             ? 72
+                                                                            : 40;
   static constexpr int multiplying_registers = (all_registers - feeding_registers) / 2;
   /// So few threads keep memory busy only with many loads each.
   static constexpr int sums_in_flight = larger(smaller((Shape::resident_blocks > 1 ? 8
@@ -156,37 +157,29 @@ class WgmmaLayer {
     if constexpr (copies_terms) ptx::finish_copies();
   }
 
-  /// Two warps gather. Otherwise the first fetches the tokens alone, and the second `stores` the down tiles. That one
-  /// works a job behind, so that the queue does not have to wait for it.
+  /// Two warps gather. Otherwise the first fetches the tokens alone, and the second `stores` the down tiles.
   static MOEJIT_DEVICE void fetch_tokens_or_store(const Params& params, const TensorMaps& maps, Shared& shared,
                                                   Ring ring, bool stores) {
-    Job unstored{};
-    int down_tiles = 0;
-    u32 parities = 0;
-    const auto catch_up = [&] {
-      if constexpr (!Layer::gemm_only) {
-        if (down_tiles > 0) shared.outputs.store(params, ring, parities, unstored.tile, Queue::first_column(unstored));
+    Queue& queue = shared.queue;
+    const auto fetch_for_up = [&](const Job& job, auto position) {
+      if constexpr (gathers) {
+        Tokens::gather(params, job, queue.rows(position), ring);
+      } else if (stores) {
+        ring.skip(Queue::steps_of(job));
+      } else {
+        Tokens::template copy_boxes<Up>(params, maps, job, ring);
       }
     };
-    shared.queue.for_each([&](const Job& job, auto position) {
-      if constexpr (gathers) {
-        if (Queue::is_up(job)) return Tokens::gather(params, job, shared.queue.rows(position), ring);
-      }
-      if (stores) {
-        catch_up();
-        ring.position.index = (ring.position.index + Queue::steps_of(job)) % Shape::stages;
-        unstored = job;
-        down_tiles += Queue::is_up(job) ? 0 : 1;
-      } else {
-        Tokens::copy_boxes(params, maps, job, ring);
-        if (!Queue::is_up(job)) ring.pass_over(Outputs::count, Tokens::arrivals);
-      }
-    });
+    const auto first_down = queue.for_each(fetch_for_up, {}, JobKind::down);
+    if constexpr (!Layer::gemm_only) {
+      const auto fetch_for_down = [&](const Job& job, auto /*position*/) {
+        Tokens::template copy_boxes<Down>(params, maps, job, ring);
+        ring.pass_over(Outputs::count, Tokens::arrivals);
+      };
+      stores ? shared.outputs.store_all(params, queue, first_down, ring)
+             : void(queue.for_each(fetch_for_down, first_down));
+    }
     ptx::finish_copies();
-    if (!stores) return;
-    catch_up();
-    ptx::wait_until_runs_are_stored();
-    if constexpr (Queue::sums) shared.queue.report_down_tiles(params, down_tiles);
   }
 
   static MOEJIT_DEVICE void multiply_jobs(const Params& params, Shared& shared, Ring ring, int warp) {

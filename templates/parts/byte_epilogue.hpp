@@ -122,6 +122,7 @@ class ByteEpilogue {
             terms_[i / 4][i % 2].finish(tile_.expert, weights[i / 2 % 2], sums[block][i], sums[block][(i + 32) % 64]);
       }
       take(results, token);
+      ptx::sync_warp();
     }
   }
 

@@ -27,6 +27,7 @@ MOEJIT_DEVICE void arrive_as_warp(ptx::Barrier* barrier) {
   if (lane_index() == 0) ptx::arrive(barrier);
 }
 
+/// In the order in which every block meets them.
 enum class JobKind : int { up, down, stop };
 
 struct Job {
@@ -108,13 +109,13 @@ class JobQueue {
     }
   }
 
-  /// Calls `work(job, position)` for every job of this block, in order.
+  /// Calls `work(job, position)` for this block's jobs in order, up to the first of that kind, whose place it returns.
   template <class Work>
-  MOEJIT_DEVICE void for_each(Work work) {
-    for (Position position;; position.advance()) {
+  MOEJIT_DEVICE Position for_each(Work work, Position position = {}, JobKind until = JobKind::stop) {
+    for (;; position.advance()) {
       ptx::wait_for_phase(&posted_[position.index], position.parity);
       const Job job = jobs_[position.index];
-      if (job.kind == JobKind::stop) return;
+      if (job.kind >= until) return position;
       work(job, position);
       ptx::arrive(&finished_[position.index]);
     }

@@ -11,6 +11,7 @@ namespace moejit::device {
 template <class Layer, class Shape, class Stage>
 class OutputStages {
   using Down = Gemm<Layer, false>;
+  using Queue = JobQueue<Layer, Shape>;
   using Ring = StageRing<Stage, Shape>;
   static constexpr int warps = Shape::rows / 32;
   static constexpr int line_chunks = Shape::rows / 8 + 1;  // Padded against bank conflicts
@@ -35,27 +36,19 @@ class OutputStages {
     }
   }
 
-  /// Called by the storing warp, at the job's first output stage. `parities` has a bit for each stage, at first 0.
-  MOEJIT_DEVICE void store(const Params& params, Ring& ring, u32& parities, const RowTile& job, int first_column) {
-    const Rows output = Epilogue<Down, false>::destination(params);
-    const int bytes = 2 * smaller(Shape::rows, Down::columns - first_column);
-    const u64 policy = keeps_slot_rows_in_l2<Layer> ? ptx::keeping_l2_policy() : ptx::l2_policy(false);
-    MOEJIT_NO_UNROLL
-    for (int first = 0; first < count * lines; first += lines, ring.position.advance()) {
-      const int index = ring.position.index;
-      ptx::wait_for_phase(&written_[index], static_cast<int>(parities >> index & 1));
-      parities ^= 1U << index;
-      if (ptx::elect_one()) {
-        Tile& tile = reinterpret_cast<Tile&>(ring.stages[index]);
-        u16* row = output.data + (job.first_row + first) * output.stride + first_column;
-        MOEJIT_UNROLL_BY(4)
-        for (int line = 0; line < smaller(lines, job.rows - first); ++line) {
-          ptx::store_run(ptx::advanced(row, line, 2 * output.stride), tile.at(line, 0), bytes, policy);
-        }
-        ptx::wait_until_runs_are_read();
-      }
-      ring.release(index, warps);
-    }
+  /// Called by the storing warp. It works a job behind, so that the queue does not have to wait for it.
+  MOEJIT_DEVICE void store_all(const Params& params, Queue& queue, typename Queue::Position first_job, Ring& ring) {
+    Job previous{};
+    int jobs = 0;
+    u32 parities = 0;
+    const auto catch_up = [&](const Job& job, auto /*position*/) {
+      if (jobs++ > 0) store(params, ring, parities, previous);
+      previous = job;
+    };
+    queue.for_each(catch_up, first_job);
+    if (jobs > 0) store(params, ring, parities, previous);
+    ptx::wait_until_runs_are_stored();
+    if constexpr (Queue::sums) queue.report_down_tiles(params, jobs);
   }
 
  private:
@@ -65,6 +58,31 @@ class OutputStages {
     Chunk chunks[lines][line_chunks];
     MOEJIT_DEVICE Chunk* at(u32 line, u32 chunk) { return &chunks[line][chunk]; }
   };
+
+  /// `parities` has a bit for each stage's `written_`.
+  MOEJIT_DEVICE void store(const Params& params, Ring& ring, u32& parities, const Job& job) {
+    const int first_column = Queue::first_column(job);
+    const Rows output = Epilogue<Down, false>::destination(params);
+    const int bytes = 2 * smaller(Shape::rows, Down::columns - first_column);
+    const u64 policy = keeps_slot_rows_in_l2<Layer> ? ptx::keeping_l2_policy() : ptx::l2_policy(false);
+    ring.skip(Queue::steps_of(job));
+    MOEJIT_NO_UNROLL
+    for (int first = 0; first < count * lines; first += lines, ring.position.advance()) {
+      const int index = ring.position.index;
+      ptx::wait_for_phase(&written_[index], static_cast<int>(parities >> index & 1));
+      parities ^= 1U << index;
+      if (ptx::elect_one()) {
+        Tile& tile = reinterpret_cast<Tile&>(ring.stages[index]);
+        u16* row = output.data + (job.tile.first_row + first) * output.stride + first_column;
+        MOEJIT_UNROLL_BY(4)
+        for (int line = 0; line < smaller(lines, job.tile.rows - first); ++line) {
+          ptx::store_run(ptx::advanced(row, line, 2 * output.stride), tile.at(line, 0), bytes, policy);
+        }
+        ptx::wait_until_runs_are_read();
+      }
+      ring.release(index, warps);
+    }
+  }
 
   ptx::Barrier written_[Shape::stages];
 };

@@ -34,6 +34,9 @@ struct StageRing {
     Shape::blocks_per_tile == 2 ? ptx::arrive_in(lane_index() % 2, &empty[index]) : ptx::arrive(&empty[index]);
   }
 
+  /// For a role that waits on neither barrier, and so needs no parity.
+  MOEJIT_DEVICE void skip(int count) { position.index = (position.index + count) % Shape::stages; }
+
   /// A feeding warp lets stages go by unfilled, and makes its usual arrivals on them.
   MOEJIT_DEVICE void pass_over(int count, int arrivals) {
     MOEJIT_NO_UNROLL

@@ -33,8 +33,9 @@ class TokenFeed {
                             ? Rows{reinterpret_cast<u16*>(params.scratch.input_bytes), width}
                             : params.args.input;
     const auto token_at = [&](int line) { return token_of<Layer>(rows[line].slot); };
-    const int first_line = thread() / 8;
-    const int first_k = thread() % 8 * 8;
+    const int mine = static_cast<int>(warp_index() % 2 * 32 + fresh_lane_index());
+    const int first_line = mine / 8;
+    const int first_k = mine % 8 * 8;
     const int lines_left = job.tile.rows - first_line;
     const u16* sources[count];
     MOEJIT_UNROLL
@@ -70,23 +71,19 @@ class TokenFeed {
   }
 
   /// For the third warp.
-  template <class Ring>
+  template <class G, class Ring>
   static MOEJIT_DEVICE void copy_boxes(const Params& params, const TensorMaps& maps, const Job& job, Ring& ring) {
-    if (!Jobs::is_up(job)) {
+    if constexpr (!G::up) {
       Jobs::wait_for_activations(params, job);
       ptx::fence_async_proxy_global();
     }
     constexpr int box_bytes = 128 * Shape::box_rows;
     const int boxes = Shape::slices * ceil_div(job.tile.rows, Shape::box_rows);
-    const TensorMap* map = &maps.maps[Jobs::is_up(job) ? TensorMaps::sorted_input : TensorMaps::activations];
+    const TensorMap* map = &maps.maps[G::up ? TensorMaps::sorted_input : TensorMaps::activations];
     Scales<32> scales;
-    if constexpr (quantizes) {
-      Jobs::with_gemm(job, [&]<class G>(G /*gemm*/) {
-        scales.template find<G>(params, job, [&](int line) { return job.tile.first_row + line; });
-      });
-    }
+    if constexpr (quantizes) scales.template find<G>(params, job, [&](int line) { return job.tile.first_row + line; });
     MOEJIT_NO_UNROLL
-    for (int step = 0; step < Jobs::steps_of(job); ++step, ring.position.advance()) {
+    for (int step = 0; step < ceil_div(G::depth, Shape::depth); ++step, ring.position.advance()) {
       auto& stage = ring.wait_until_empty();
       if (ptx::elect_one()) {
         ptx::expect_bytes(ring.filling(), boxes * box_bytes);

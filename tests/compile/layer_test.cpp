@@ -35,6 +35,9 @@ constexpr Spec most_features{.experts = 384,
                              .shared_gate = true,
                              .local_experts = 48,
                              .expert_map = true};
+/// At 32 tokens two of its wgmma blocks share an SM.
+constexpr Spec with_few_registers{
+    .experts = 256, .top_k = 8, .hidden = 2048, .intermediate = 512, .weights = WeightFormat::int4};
 constexpr Spec at_the_limits{
     .experts = 2048, .top_k = 32, .hidden = 16384, .intermediate = 8, .shared_intermediate = 256};
 
@@ -104,6 +107,19 @@ TEST(Features, GemmsOnOtherLibrariesLayoutsCompileCleanly) {
     }
   }
   expect_clean_compiles(kernels, target);
+}
+
+TEST(Features, SumsOfManySlotsCompileCleanly) {
+  for (const bool portable : {false, true}) {
+    const codegen::Target target = codegen::parse_target("sm_90a", portable);
+    LabelledKernels kernels;
+    for (const int top_k : {12, 22, 32}) {
+      Spec spec = with_few_registers;
+      spec.top_k = top_k;
+      kernels[fmt::format("top-{}", top_k)] = default_plan(spec, target).at(5).kernels.back();
+    }
+    expect_clean_compiles(kernels, target);
+  }
 }
 
 TEST(Features, ImpossibleGroupsAndRangesAreRefusedByName) {

@@ -106,9 +106,8 @@ struct Squaring : testing::Test {
 
 TEST_F(Squaring, QuantisesEachBlockOf128ByItsOwnLargestValue) {
   EXPECT_THAT(first_and_last(), ElementsAre(127 * 127, 20.25 * 20.25, 0.0625));
-  // 20.25 becomes 20. In bf16 127 x 127 is 16128, and 400 is nearest to three 127ths of that.
-  EXPECT_THAT(first_and_last(Activations::quantized),
-              Pointwise(DoubleNear(1e-3), Vector{16128, 3 * 16128 / 127.0, 0.0625}));
+  // 20.25 becomes 20. Its square, 400, is nearest to three 127ths of 127 x 127.
+  EXPECT_THAT(first_and_last(Activations::quantized), Pointwise(DoubleNear(1e-3), Vector{127 * 127, 3 * 127, 0.0625}));
 }
 
 TEST_F(Squaring, StaticScalesClampTheInputAndTheSmoothedActivations) {
