@@ -135,7 +135,7 @@ def time_layer(gate_up: Tensor, down: Tensor) -> None:
         direct[0]()
         assert torch.equal(layer(x, routings[0]), output)
         function = partial(moejit.fused_experts, x, gate_up, down, *routings[0].softmax(-1).topk(TOP_K))
-        hosts = [host_us(call, rounds=21 if tokens == 1 else 5) for call in (ours[0], function, direct[0])]
+        hosts = [host_us(call, rounds=21 if tokens <= 16 else 9) for call in (ours[0], function, direct[0])]
         print("{:6} {:15.1f} {:14.1f} {:8.1f} {:14.1f} {:8.1f}".format(tokens, *hosts, *gpu_us(ours, direct)))
 
 

@@ -102,6 +102,7 @@ class Chooser {
     const int rows = wide ? 64 : is_packed(spec_) || spec_.transposed ? 32 : 16;
     const int depth = is_bytewise(spec_) || spec_.weight_layout == WeightLayout::wna16 ? 256 : 128;
     const auto offer_tile = [&](const Tile& tile) { offer({Family::few, tokens, tile, tile}); };
+    if (wide && spec_.hidden <= 1024) offer_tile({rows, 64, 2, 8});
     if (used_experts() * spec_.intermediate <= usual_sms * rows && spec_.hidden >= 32 * depth)
       offer_tile({rows, depth, 2, 16});
     for (const Tile& tile : {Tile{rows, depth, 2, 8}, {rows, 256, 2, 4}, {rows, 128, 3, 8}, {rows, 64, 2, 8}})
@@ -196,14 +197,17 @@ class Chooser {
   void offer_wgmma() {
     if (!target_.has_wgmma()) return;
     if (is_bytewise(spec_)) {
-      if (mean_rows() <= 8 && busiest_rows() <= 32) offer(wgmma_config(16, 256, 6));
-      if (busiest_rows() <= 64) offer(wgmma_config(64, 256, 4));
+      if (mean_rows() <= 16 && busiest_rows() <= 64) offer(wgmma_config(64, 256, 4));
       for (const bool copies : {false, true}) offer(wgmma_config(128, 256, 4, copies));
+      if (busiest_rows() <= 32) offer(wgmma_config(16, 256, 6));
     } else if (is_packed(spec_)) {
       offer_packed_wgmma();
     } else {
       // A wider tile costs nothing under even routing, and spares a popular expert a second pass.
-      if (mean_rows() <= 4 && busiest_rows() <= 32) offer(wgmma_config(32, 128, 6));
+      if (mean_rows() <= 4 && busiest_rows() <= 32) offer(wgmma_config(32, 128, 5));
+      // A narrow expert's down tiles would be too short to repay their tickets.
+      if (spec_.intermediate <= 256 && !spec_.gemm_only && busiest_rows() <= 64) offer(wgmma_config(64, 256, 4));
+      if (busiest_rows() <= 64) offer(wgmma_config(96, 128, 4));
       if (busiest_rows() <= 96) offer(wgmma_config(96, 128, 7));
       for (const bool paired : {pairs_pay(), false, true}) {
         for (const bool copies : {copy_pays(256), false, true}) offer(wgmma_config(176, 256, 4, copies, paired));

@@ -50,7 +50,12 @@ std::string byte_definition(const Spec& spec) {
 class WgmmaWriter {
  public:
   WgmmaWriter(const Spec& spec, int most_tokens)
-      : packed_(is_packed(spec)), type_(spec.dtype), most_tokens_(most_tokens), input_(most_tokens) {}
+      : packed_(is_packed(spec)),
+        transposed_(spec.transposed),
+        mixes_(spec.transposed && spec.shared_intermediate > 0),
+        type_(spec.dtype),
+        most_tokens_(most_tokens),
+        input_(most_tokens) {}
 
   [[nodiscard]] std::string definition() const {
     std::vector<std::string> lines{"{ .reg .b64 a0, a1, b; .reg .b32 low, high; .reg .pred accumulate;",
@@ -65,8 +70,9 @@ class WgmmaWriter {
     for (int tokens = 16; tokens <= most_tokens_; tokens += 16) {
       if (!has_own_instructions(tokens, most_tokens_)) continue;
       targets.resize(tokens / 16, fmt::format("n{}", tokens));
-      add_width(widths, tokens);
+      add_width(widths, targets.back(), tokens, transposed_);
     }
+    if (mixes_) add_width(widths, targets.emplace_back("along_k"), most_tokens_, false);
     if (targets.front() != targets.back())
       lines.push_back(
           fmt::format("widths: .branchtargets {}; brx.idx.uni %{}, widths;", fmt::join(targets, ", "), input_ + 1));
@@ -74,54 +80,53 @@ class WgmmaWriter {
     lines.emplace_back("done: }");
 
     const int count = most_tokens_ / 2;
-    return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},\n  {},\n  {},\n  {})\n", packed_ ? "REGISTER" : "SHARED",
-                       name_of(type_), most_tokens_, quoted(lines), numbered("\"+f\"(d[{}])", 0, count),
-                       numbered("\"+f\"(e[{}])", 0, count));
+    return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},{}\n  {},\n  {},\n  {})\n", packed_ ? "REGISTER" : "SHARED",
+                       name_of(type_), most_tokens_, packed_ ? "" : fmt::format(" {},", transposed_), quoted(lines),
+                       numbered("\"+f\"(d[{}])", 0, count), numbered("\"+f\"(e[{}])", 0, count));
   }
 
  private:
   static constexpr int blocks = 2;
 
   /// ptxas takes long over each instruction with many sums. Those run long too, which hides a loop over the four steps.
-  /// Each step then commits a group of its own, so a wait for all but one group still covers the stage before.
   [[nodiscard]] bool loops() const { return !packed_ && most_tokens_ > 128; }
 
   /// A stage's lines of 128 bytes take four instructions, each 32 bytes, or 2 descriptor units, further on.
-  void add_width(std::vector<std::string>& lines, int tokens) const {
-    const std::string weights_step = fmt::format("%{}", input_ + 6);
+  void add_width(std::vector<std::string>& lines, const std::string& label, int tokens, bool transposed) const {
     const auto advance = [&] {
       lines.push_back(advanced("b", "2"));
       for (int block = 0; !packed_ && block < blocks; ++block) {
-        lines.push_back(advanced(fmt::format("a{}", block), weights_step));
+        lines.push_back(advanced(fmt::format("a{}", block), transposed ? "128" : "2"));
       }
     };
-    lines.push_back(
-        fmt::format("n{}: {}wgmma.fence.sync.aligned;", tokens, loops() ? R"(.pragma \"nounroll\"; )" : ""));
+    lines.push_back(fmt::format("{}: {}wgmma.fence.sync.aligned;", label, loops() ? R"(.pragma \"nounroll\"; )" : ""));
     for (int step = 0; step < (loops() ? 1 : 4); ++step) {
       if (step > 0) advance();
-      for (int block = 0; block < blocks; ++block) lines.push_back(instruction(tokens, step, block));
+      for (int block = 0; block < blocks; ++block) lines.push_back(instruction(tokens, step, block, transposed));
     }
     lines.emplace_back("wgmma.commit_group.sync.aligned;");
     if (loops()) {
       advance();
       lines.push_back(
-          fmt::format("sub.u32 left, left, 1; setp.ne.u32 accumulate, left, 0; @accumulate bra.uni n{};", tokens));
+          fmt::format("sub.u32 left, left, 1; setp.ne.u32 accumulate, left, 0; @accumulate bra.uni {};", label));
     }
     lines.emplace_back("bra.uni done;");
   }
 
-  [[nodiscard]] std::string instruction(int tokens, int step, int block) const {
+  [[nodiscard]] std::string instruction(int tokens, int step, int block, bool transposed) const {
     const char* types = type_ == DType::bf16 ? "k16.f32.bf16.bf16" : "k16.f32.f16.f16";
     const std::string weights =
         packed_ ? "{" + numbered("%{}", input_ + 3 + 16 * block + 4 * step, 4) + "}" : fmt::format("a{}", block);
     const char* accumulate = step > 0 ? "1" : "accumulate";
     // The operands' signs, and for those in shared memory whether they are transposed
-    const std::string options = packed_ ? ", 1, 1, 0" : fmt::format(", 1, 1, %{}, 0", input_ + 5);
+    const std::string options = packed_ ? ", 1, 1, 0" : fmt::format(", 1, 1, {:d}, 0", transposed);
     return fmt::format("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, b, {}{};", tokens, types,
                        numbered("%{}", block * most_tokens_ / 2, tokens / 2), weights, accumulate, options);
   }
 
   bool packed_;
+  bool transposed_;
+  bool mixes_;  // A shared expert beside transposed ones lies along K
   DType type_;
   int most_tokens_;
   int input_;  // The number of the first operand after the sums

@@ -1,13 +1,14 @@
 // Both GEMMs in one persistent kernel for Hopper, so the stream of weights never pauses between them.
 // The first warpgroup feeds the others: one warp draws jobs, one fetches weights by TMA, and the others fetch token
-// rows. Each other warpgroup multiplies 128 weight rows by all of the tile's tokens, and at the end helps with the sum.
+// rows and store results. Each other warpgroup multiplies 128 weight rows by all of the tile's tokens, and at the end
+// helps with the sum.
 #pragma once
 
 #include "parts/byte_epilogue.hpp"
 #include "parts/output_stages.hpp"
 #include "parts/token_feed.hpp"
 #include "parts/token_sum.hpp"
-#include "parts/wgmma_forms.hpp"
+#include "parts/weight_feed.hpp"
 
 namespace moejit::device {
 
@@ -18,7 +19,7 @@ class WgmmaLayer {
     Shared& shared = shared_as<Shared, Shape::shared_bytes>();
     if (ptx::thread_index() == 0) {
       for (int stage = 0; stage < Shape::stages; ++stage) {
-        ptx::init_barrier(&shared.full[stage], weight_arrivals + Tokens::arrivals);
+        ptx::init_barrier(&shared.full[stage], Weights::arrivals + Tokens::arrivals);
         ptx::init_barrier(&shared.empty[stage], Shape::blocks_per_tile * multiplying_warps);
       }
       if constexpr (quantizes) {
@@ -33,7 +34,7 @@ class WgmmaLayer {
       if (!gathers) ptx::prefetch_map(&maps.maps[TensorMaps::sorted_input]);
     }
     warm_parameters(params);
-    warm_l2(params.args);
+    Weights::warm_l2(params.args);
     paired ? ptx::sync_pair() : ptx::sync_block();
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
@@ -46,7 +47,7 @@ class WgmmaLayer {
       if (warp == 0) {
         shared.queue.schedule(params);
       } else if (warp == 1) {
-        fetch_weights(params.args, maps, shared.queue, ring);
+        Weights::run(params.args, maps, shared.queue, ring, Outputs::count);
       } else {
         fetch_tokens_or_store(params, maps, shared, ring, warp == 3);
       }
@@ -66,6 +67,7 @@ class WgmmaLayer {
   using Up = Gemm<Layer, true>;
   using Down = Gemm<Layer, false>;
   using Queue = JobQueue<Layer, Shape>;
+  using Weights = WeightFeed<Layer, Shape>;
   using Tokens = TokenFeed<Layer, Shape>;
   using Form = decltype(form_of<Layer, Shape>());
   using Stage = typename Form::Stage;
@@ -77,24 +79,17 @@ class WgmmaLayer {
   static constexpr bool quantizes = Tokens::quantizes;
   static constexpr bool gathers = Tokens::gathers;
   static constexpr bool foreign = Layer::weight_layout != WeightLayout::own;
-  /// Whether scales or zeros come beside the weights, by cp.async.
-  static constexpr bool copies_terms = foreign || Up::block_scaled;
-  static constexpr int weight_arrivals = copies_terms ? 33 : 1;
   /// Of one thread in each of the three warpgroups.
   static constexpr int all_registers = 3 * (65536 / 384 / Shape::resident_blocks / 8 * 8);
-  static constexpr int feeding_registers = Shape::resident_blocks > 1       ? 48
-                                           : quantizes                      ? 56
-                                           : foreign&& Shape::tokens <= 128 ? 88
-                                           : foreign || gathers             ? 72
-                                                                            : 40;
+  static constexpr int feeding_registers = Shape::resident_blocks > 1         ? 48
+                                           : quantizes                        ? 56
+                                           : (foreign&& Shape::tokens <= 128) ? 88
+                                           : foreign || gathers               ? 72
+                                                                              : 40;
   static constexpr int multiplying_registers = (all_registers - feeding_registers) / 2;
   /// So few threads keep memory busy only with many loads each.
-  static constexpr int sums_in_flight = larger(smaller((Shape::resident_blocks > 1 ? 8
-                                                        : Shape::rows == 128       ? 27
-                                                                                   : 20) /
-                                                           (Layer::slots_per_token + 1),
-                                                       4),
-                                               1);
+  static constexpr int slots_in_flight = Shape::resident_blocks > 1 ? 8 : Shape::rows == 128 ? 27 : 20;
+  static constexpr int sums_in_flight = larger(smaller(slots_in_flight / (Layer::slots_per_token + 1), 4), 1);
 
   struct Shared {
     Stage stages[Shape::stages];
@@ -105,57 +100,6 @@ class WgmmaLayer {
     ptx::Barrier full[Shape::stages];
     ptx::Barrier empty[Shape::stages];
   };
-
-  /// Memory would idle while the tokens are routed and sorted, so the first experts' weights are fetched on the chance
-  /// that they are chosen.
-  static MOEJIT_DEVICE void warm_l2(const Args& args) {
-    constexpr int piece = 4096;
-    constexpr i64 expert_bytes =
-        foreign ? i64{Up::columns} * Up::depth * packing_of<Layer>.code_bits() / 8 : Up::expert_bytes;
-    const i64 bytes = smaller<i64>(Layer::local_experts * expert_bytes, args.tokens > 32 ? 12 << 20 : 6 << 20);
-    const int offset = (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * piece;
-    if (offset + piece <= bytes) ptx::prefetch_run_to_l2(static_cast<const u8*>(args.gate_up) + offset, piece);
-  }
-
-  static MOEJIT_DEVICE void fetch_weights(const Args& args, const TensorMaps& maps, Queue& queue, Ring ring) {
-    queue.for_each([&](const Job& job, auto /*position*/) {
-      WeightOrigin origin;
-      const float* block_scales = nullptr;
-      int blocks = 0;
-      Queue::with_gemm(job, [&]<class G>(G /*gemm*/) {
-        const typename G::Window window = G::window(job.tile.expert);
-        origin = {&maps.maps[(window.shared ? TensorMaps::shared_gate_up : TensorMaps::gate_up) + (G::up ? 0 : 1)],
-                  window.matrix,
-                  window.first_column + Queue::first_column(job),
-                  window.first_k,
-                  G::gated,
-                  Layer::transposed && !window.shared,
-                  ptx::l2_policy(job.tile.is_only_tile != 0)};
-        if constexpr (G::block_scaled) {
-          const int column = Queue::first_column(job) + lane_index() / 2 * 128 / G::halves;
-          block_scales = G::scale_address(args, job.tile.expert, lane_index() % G::halves, column, 0);
-          blocks = block_scales != nullptr ? ceil_div(window.depth, scale_block) : 0;
-        }
-      });
-      const int steps = Queue::steps_of(job);
-      MOEJIT_NO_UNROLL
-      for (int step = 0; step < steps; ++step, ring.position.advance()) {
-        if (step == larger(steps - Shape::stages, 0) && ptx::elect_one()) queue.ask_for_next();
-        Stage& stage = ring.wait_until_empty();
-        if (ptx::elect_one()) stage.weights.fetch(origin, step * Shape::depth, ring.filling());
-        if constexpr (foreign) {
-          stage.weights.template copy_terms<32>(args.group_terms, origin.matrix, job.position.weight_tile,
-                                                step * Shape::depth, origin.policy);
-        } else if constexpr (Up::block_scaled) {
-          if (lane_index() < Shape::rows / 64)
-            ptx::copy_word_async(&stage.block_scales[0][0] + lane_index(), block_scales + step, step < blocks);
-        }
-        if constexpr (copies_terms) ptx::arrive_after_copies(ring.filling());
-      }
-      if (!Queue::is_up(job)) ring.pass_over(Outputs::count, weight_arrivals);
-    });
-    if constexpr (copies_terms) ptx::finish_copies();
-  }
 
   /// Two warps gather. Otherwise the first fetches the tokens alone, and the second `stores` the down tiles.
   static MOEJIT_DEVICE void fetch_tokens_or_store(const Params& params, const TensorMaps& maps, Shared& shared,
@@ -194,11 +138,13 @@ class WgmmaLayer {
     const int expert = job.tile.expert;
     Queue::with_gemm(job, [&]<class G>(G /*gemm*/) { prefetch_column_terms<G>(params.args, job, warp); });
     // The shuffles keep these in uniform registers, and hide a single step, which ptxas would fail to pipeline.
-    const Pass pass{warp, ptx::shuffle(Queue::steps_of(job), 0),
-                    ptx::shuffle(larger(ceil_div(job.tile.rows, 16), paired ? 1 : 0), 0), Queue::is_gated(job),
+    const Pass pass{warp,
+                    ptx::shuffle(Queue::steps_of(job), 0),
+                    ptx::shuffle(larger(ceil_div(job.tile.rows, 16), paired ? 1 : 0), 0),
+                    Queue::is_gated(job),
+                    Layer::transposed && !is_shared_slice<Layer>(ptx::shuffle(expert, 0)),
                     gathers && Queue::is_up(job)};
-    with_storage<Down>(expert,
-                       [&]<class S>(S /*storage*/) { Form::template multiply<S::transposed>(sums, ring, pass); });
+    Form::multiply(sums, ring, pass);
 
     Queue::with_gemm(job, [&]<class G>(G /*gemm*/) {
       if constexpr (quantizes) {

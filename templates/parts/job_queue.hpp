@@ -1,7 +1,8 @@
 // How the persistent kernel's blocks share the tiles of both GEMMs.
 //
 // A block draws a ticket from one counter whenever it is about to run out of work. A down tile needs its rows' up
-// tiles, and those always have lower tickets, so they are with blocks that are running: no wait can last.
+// tiles, and those always have lower tickets, so they are with blocks that are running: no wait can last. The two
+// blocks of a pair take the same tickets, and half of each tile's rows.
 #pragma once
 
 #include "parts/gemm.hpp"

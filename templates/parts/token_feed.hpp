@@ -116,7 +116,7 @@ class TokenFeed {
   }
 
   /// One thread's share of the scales of a job's tokens, step by step.
-  template <int threads>
+  template <int Threads>
   class Scales {
    public:
     /// `row_at(line)` is a row of the GEMM's input.
@@ -125,7 +125,7 @@ class TokenFeed {
       constexpr bool given = G::up && reads_callers_bytes;
       MOEJIT_UNROLL
       for (int i = 0; i < count; ++i) {
-        const int row = row_at(nearest_line(job, i * threads + thread()));
+        const int row = row_at(nearest_line(job, i * Threads + thread()));
         tokens_[i] = given ? given_scale<G>(params.args, row, 0) : row_scales<G>(params.scratch, row);
       }
       step_bytes_ = given && (Layer::static_scales || !G::block_scaled) ? 0 : sizeof(float);
@@ -135,14 +135,14 @@ class TokenFeed {
     MOEJIT_DEVICE void copy(Stage& stage, int step) const {
       MOEJIT_UNROLL
       for (int i = 0; i < count; ++i) {
-        if (Shape::tokens % threads == 0 || i * threads + thread() < Shape::tokens)
-          ptx::copy_word_async(stage.token_scales + thread() + i * threads,
+        if (Shape::tokens % Threads == 0 || i * Threads + thread() < Shape::tokens)
+          ptx::copy_word_async(stage.token_scales + thread() + i * Threads,
                                ptx::advanced(tokens_[i], step, step_bytes_), true);
       }
     }
 
    private:
-    static constexpr int count = ceil_div(Shape::tokens, threads);
+    static constexpr int count = ceil_div(Shape::tokens, Threads);
     const float* tokens_[count];
     u32 step_bytes_;
   };

@@ -32,6 +32,7 @@ struct Pass {
   int steps;
   int units;  // Of 16 tokens
   bool gated;
+  bool transposed;
   bool gathered;  // cp.async wrote the tokens, through the generic proxy
 };
 
@@ -69,8 +70,8 @@ struct PlainWeights {
 
   /// A block has 16 rows for each warp. Ungated rows along K are dealt to the two blocks 8 at a time instead, which
   /// gives a warp 32 adjacent columns and so whole 64-byte stores.
-  [[nodiscard]] MOEJIT_DEVICE Descriptor block_descriptor(const Pass& pass, bool transposed, int block) const {
-    const bool dealt = !transposed && !pass.gated;
+  [[nodiscard]] MOEJIT_DEVICE Descriptor block_descriptor(const Pass& pass, int block) const {
+    const bool dealt = !pass.transposed && !pass.gated;
     return Descriptor(blocks[pass.warp / 4], block * (dealt ? 1024 : sizeof(blocks[0][0])), dealt ? 2048 : 1024);
   }
 
@@ -93,19 +94,18 @@ struct WideForm {
     Weights weights;
   };
 
-  template <bool Transposed, class Ring>
+  template <class Ring>
   static MOEJIT_DEVICE void multiply(Sums& sums, Ring& ring, const Pass& pass) {
     const Stage& first = ring.stages[0];
-    const Descriptor weights[2] = {first.weights.block_descriptor(pass, Transposed, 0),
-                                   first.weights.block_descriptor(pass, Transposed, 1)};
+    const Descriptor weights[2] = {first.weights.block_descriptor(pass, 0), first.weights.block_descriptor(pass, 1)};
     const Descriptor tokens(&first.tokens);
     // Beside transposed experts this is the shared one, whose tiles are nearly all full: one width spares compile time.
-    const int units = Layer::transposed && !Transposed ? Shape::tokens / 16 : pass.units;
+    const int units = Layer::transposed && !pass.transposed ? Shape::tokens / 16 + 1 : pass.units;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       const u32 offset = ring.descriptor_offset();
       ring.wait_until_full(pass.gathered);
-      ptx::SharedWgmma<Layer::dtype, Shape::tokens>::template start<Transposed>(
+      ptx::SharedWgmma<Layer::dtype, Shape::tokens, Layer::transposed>::start(
           sums[0], sums[1], weights[0] + offset, weights[1] + offset, tokens + offset, step > 0, units);
       ptx::wgmma_wait<0>();
       ring.release(ring.position.index);
@@ -157,7 +157,7 @@ struct DecodedForm {
     Weights weights;
   };
 
-  template <bool Transposed, class Ring>
+  template <class Ring>
   static MOEJIT_DEVICE void multiply(Sums& sums, Ring& ring, const Pass& pass) {
     constexpr bool overlaps =
         Shape::slices > 1 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
@@ -213,7 +213,7 @@ struct ByteForm {
     alignas(8) float block_scales[Shape::rows / 128][2];
   };
 
-  template <bool Transposed, class Ring>
+  template <class Ring>
   static MOEJIT_DEVICE void multiply(Sums& sums, Ring& ring, const Pass& pass) {
     const Descriptor weights(ring.stages[0].weights.blocks[pass.warp / 4]);
     const Descriptor tokens(&ring.stages[0].tokens);

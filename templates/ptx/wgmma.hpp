@@ -12,19 +12,17 @@ namespace moejit::device::ptx {
 // commits. Tokens are K-major rows of 128 bytes, with the 128-byte swizzle. A kernel defines the one form that it uses.
 
 /// sums[b] = weights[b] x tokens (+ sums[b]) for two blocks of 64 rows of 16-bit weights in shared memory, which are
-/// M-major when transposed.
-template <Type T, int MostTokens>
+/// M-major when transposed. There, one unit more than the most stands for K-major weights by all the tokens.
+template <Type T, int MostTokens, bool Transposed>
 struct SharedWgmma;
 
-#define MOEJIT_DEFINE_SHARED_WGMMA(type, most_tokens, text, ...)                                                 \
+#define MOEJIT_DEFINE_SHARED_WGMMA(type, most_tokens, transposed, text, ...)                                     \
   template <>                                                                                                    \
-  struct moejit::device::ptx::SharedWgmma<moejit::device::Type::type, most_tokens> {                             \
-    template <bool Transposed>                                                                                   \
+  struct moejit::device::ptx::SharedWgmma<moejit::device::Type::type, most_tokens, transposed> {                 \
     static MOEJIT_DEVICE void start(float* d, float* e, u64 weights0, u64 weights1, u64 tokens, bool accumulate, \
                                     int units) {                                                                 \
       asm volatile(text:__VA_ARGS__                                                                              \
-                   : "l"(tokens), "r"(units - 1), "r"(int{accumulate}), "l"(weights0), "l"(weights1),            \
-                     "n"(int{Transposed}), "n"(Transposed ? 128 : 2)                                             \
+                   : "l"(tokens), "r"(units - 1), "r"(int{accumulate}), "l"(weights0), "l"(weights1)             \
                    : "memory");                                                                                  \
     }                                                                                                            \
   };

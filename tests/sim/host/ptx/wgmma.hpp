@@ -24,15 +24,17 @@ MOEJIT_SIMULATED void start_wgmma(void* d, const u32* fragment, const WgmmaOpera
 
 MOEJIT_SIMULATED void wgmma_commit();
 
-template <Type T, int MostTokens>
+template <Type T, int MostTokens, bool Transposed>
 struct SharedWgmma {
-  template <bool Transposed>
   static void start(float* d, float* e, u64 weights0, u64 weights1, u64 tokens, bool accumulate, int units) {
+    const bool along_k = Transposed && 16 * (units - 1) == MostTokens;
+    const bool transposed = Transposed && !along_k;
     for (u64 k = 0; k < 4; ++k) {
       for (int block = 0; block < 2; ++block) {
-        const u64 weights = (block == 0 ? weights0 : weights1) + k * (Transposed ? 128 : 2);
+        const u64 weights = (block == 0 ? weights0 : weights1) + k * (transposed ? 128 : 2);
         start_wgmma(block == 0 ? d : e, nullptr,
-                    {T, 16 * units, Transposed, accumulate || k > 0, weights, tokens + 2 * k}, MostTokens);
+                    {T, along_k ? MostTokens : 16 * units, transposed, accumulate || k > 0, weights, tokens + 2 * k},
+                    MostTokens);
       }
     }
     wgmma_commit();
