@@ -80,6 +80,13 @@ void check_scales_of_any_sign(const Layer& layer) {
   layer.check(call);
 }
 
+/// int8 has no code for it, and a static scale is not made from the values.
+void check_nan_stays_nan(const Layer& layer) {
+  Call call = layer.call(2);
+  call.input.set(1, 200, NAN);
+  EXPECT_THAT(layer.check(call, {1}).output.row(1), testing::Each(testing::IsNan()));
+}
+
 /// 448 x 448 + 16383 is 217,087, where an accumulator of 14 bits would lose every 1.
 void check_ones_beside_a_large_product(const Layer& layer) {
   Call call = layer.call(1, {.supplied_ids = true});
@@ -239,6 +246,14 @@ void add_format_cases(Table& table) {
              .zero_points = true,
              .scale_dtype = DType::fp16},
             1, {few}, check_weights_are_rounded_once);
+  table.add("NanStaysNan",
+            {.experts = 2,
+             .top_k = 1,
+             .hidden = 256,
+             .intermediate = 128,
+             .weights = WeightFormat::int8_w8a8,
+             .static_scales = true},
+            2, each_family, check_nan_stays_nan);
   for (const Kernels& kernels : each_family) {
     table.add("OnesBesideALargeProduct",
               {.experts = 1,

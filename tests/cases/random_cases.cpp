@@ -123,7 +123,11 @@ codegen::Config nearby_config(Dice& dice, const Layer& layer, int range) {
     const std::array fields{&next.tokens, &tile.rows, &tile.depth, &tile.stages, &tile.warps};
     int& field = *fields[dice.between(0, fields.size() - 1)];
     field = std::array{field / 2, field * 2, field - 1, field + 1, field - 8, field + 8}[dice.between(0, 5)];
-    if (next.family == codegen::Family::wgmma) next.down = next.up;
+    if (next.family == codegen::Family::wgmma) {
+      next.up.warps = next.up.rows / 32;
+      next.down = next.up;
+      next.paired ^= dice.one_in(4);
+    }
     if (!codegen::why_illegal(layer.program.spec, layer.program.target, next, range)) config = next;
   }
   return config;

@@ -99,9 +99,9 @@ TEST(Spec, AValueThatWouldBeIgnoredIsRefused) {
 }
 
 TEST(Config, OtherTextIsNotAConfig) {
-  for (const char* text :
-       {"", "few", "fast:t1:16x128s2w8:16x128s3w8", "few:t1:16x128s2w8", "few:t01:16x128s2w8:16x128s3w8",
-        "few:t1:16x128s2w8:16x128s3w8:x", "few:t99999999999:16x128s2w8:16x128s3w8"}) {
+  for (const char* text : {"", "few", "fast:t1:16x128s2w8:16x128s3w8", "few:t1:16x128s2w8",
+                           "few:t01:16x128s2w8:16x128s3w8", "few:t1:16x128s2w8:16x128s3w8:x",
+                           "wgmma:t64:256x64s4w8:256x64s4w8:pair:copy", "few:t99999999999:16x128s2w8:16x128s3w8"}) {
     EXPECT_EQ(parse_config(text), std::nullopt) << text;
   }
 }
