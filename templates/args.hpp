@@ -110,7 +110,7 @@ struct alignas(8) SortedRow {
   float weight;
 };
 
-/// Consecutive sorted rows of one expert, no more than a block multiplies at once.
+/// Consecutive sorted rows of one expert, no more than a block, or a pair of them, multiplies at once.
 struct alignas(16) RowTile {
   int expert;
   int first_row;

@@ -50,12 +50,12 @@ class WgmmaLayer {
         Weights::run(params.args, maps, shared.queue, ring, Outputs::count);
       } else {
         fetch_tokens_or_store(params, maps, shared, ring, warp == 3);
+        if (warp == 3) leave_pair();
       }
     } else {
       if constexpr (multiplying_warps > 4) ptx::grow_registers<multiplying_registers>();
       multiply_jobs(params, shared, ring, warp - 4);
-      // The other block may still arrive on this one's barriers. A sum waits for all that anyway.
-      if constexpr (paired && !Queue::sums) ptx::sync_pair();
+      leave_pair();
       if constexpr (Queue::sums) {
         sum_tokens<Layer, Shape::rows, sums_in_flight>(params, ptx::thread_index() - 128,
                                                        [&] { shared.queue.wait_for_all_down_tiles(); });
@@ -100,6 +100,12 @@ class WgmmaLayer {
     ptx::Barrier full[Shape::stages];
     ptx::Barrier empty[Shape::stages];
   };
+
+  /// For the warps that release stages: neither block may exit while the other can still arrive on its barriers. A sum
+  /// waits for all that anyway.
+  static MOEJIT_DEVICE void leave_pair() {
+    if constexpr (paired && !Queue::sums) ptx::sync_pair();
+  }
 
   /// Two warps gather. Otherwise the first fetches the tokens alone, and the second `stores` the down tiles.
   static MOEJIT_DEVICE void fetch_tokens_or_store(const Params& params, const TensorMaps& maps, Shared& shared,
@@ -187,6 +193,7 @@ class WgmmaLayer {
     } else if constexpr (G::up) {
       epilogue.store_quantized(params, sums, shared.staging[warp], shared.maxima[warp % 4]);
     } else {
+      static_assert(Outputs::count == Form::blocks, "each block of 64 tokens has a stage");
       shared.outputs.write(ring, [&](auto& tile, int first, int end) { epilogue.fill(tile, first, end, sums); });
     }
   }

@@ -1,5 +1,5 @@
 // Turns one warp's sums into rows of 16-bit output, from weight-major fragments to token-major stores.
-// mma.sync and wgmma leave a warp the same fragments, so both end here.
+// In 16-bit products mma.sync and wgmma leave a warp the same fragments, so both end here.
 #pragma once
 
 #include "parts/column_terms.hpp"
@@ -30,7 +30,7 @@ struct ColumnGroups {
 template <class G, bool Mixed>
 class Epilogue {
  public:
-  /// Made before the main loop, which then hides its loads.
+  /// Where registers allow, this comes before the main loop, which then hides its loads.
   MOEJIT_DEVICE void prepare(const Args& args, int expert, ColumnGroups groups) {
     expert_ = expert;
     groups_ = Mixed ? ColumnGroups{groups.first, 0, groups.block_step} : groups;

@@ -1,5 +1,4 @@
-// Where each GEMM finds its operands. Weights always take the MMA's wide side and tokens the side that steps by 8, so
-// an expert with few rows wastes little.
+// Where each GEMM finds its operands.
 #pragma once
 
 #include "parts/layer.hpp"

@@ -152,8 +152,7 @@ class JobQueue {
   MOEJIT_DEVICE int draw_ticket(const Params& params, int parity) {
     if (paired && ptx::rank_in_pair() == 1) {
       if (lane_index() == 0) ptx::arrive_expecting(&mailed_, sizeof mail_);
-      ptx::wait_for_phase(&mailed_, parity);
-      return mail_;
+      return ptx::receive(&mail_, &mailed_, parity);
     }
     ptx::wait_for_phase(&wanted_, parity ^ 1);
     const int ticket = lane_index() == 0 ? ptx::atomic_add(&params.scratch.queue->next_ticket, 1) : 0;

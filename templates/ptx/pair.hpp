@@ -34,6 +34,18 @@ MOEJIT_DEVICE void send_to(int rank, int* shared, int value, Barrier* barrier) {
       : "memory");
 }
 
+/// The other end of `send_to`.
+MOEJIT_DEVICE int receive(const int* shared, Barrier* barrier, int parity) {
+  wait_for_phase(barrier, parity);
+  // The wait alone acquires only within the block.
+  asm volatile(
+      "{\n.reg .pred done;\nmbarrier.test_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n}" ::"r"(
+          shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+  return *shared;
+}
+
 /// Like `copy_box`, but one read of L2 lands in both blocks, and counts on each one's barrier.
 MOEJIT_DEVICE void copy_box_to_both(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3,
                                     Barrier* barrier, u64 policy) {
