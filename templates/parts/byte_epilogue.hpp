@@ -13,16 +13,16 @@ struct HalfMaxima {
   float of_half[2][16];
   ptx::Barrier turn;  // Its phases say by turns that both have written and that both have read
 
-  MOEJIT_DEVICE void init() { ptx::init_barrier(&turn, 2); }
+  MOEJIT_DEVICE void init() { ptx::init_barrier(&turn, 64); }
 
   MOEJIT_DEVICE void exchange(int half, u32 lane, float (&largest)[2]) {
     ptx::wait_for_phase(&turn, 1);
     if (lane % 4 < 2) of_half[half][lane / 4 + lane % 2 * 8] = lane % 2 == 0 ? largest[0] : largest[1];
-    arrive_as_warp(&turn);
+    ptx::arrive(&turn);
     ptx::wait_for_phase(&turn, 0);
     MOEJIT_UNROLL
     for (int i = 0; i < 2; ++i) largest[i] = larger_or_nan(largest[i], of_half[1 - half][lane / 4 + 8 * i]);
-    arrive_as_warp(&turn);
+    ptx::arrive(&turn);
   }
 };
 
