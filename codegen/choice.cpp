@@ -157,7 +157,7 @@ class Chooser {
   /// A pair reads an expert's weights once for two tiles, but rounds their number up to an even one. That pays where
   /// an expert has about two tiles, or so many rows and weights that the rounding is lost in them.
   [[nodiscard]] bool pairs_pay() const {
-    return mean_rows() > 112 && (mean_rows() <= 352 || mean_rows() > 1536 || spec_.intermediate >= 2048);
+    return mean_rows() > 160 && (mean_rows() <= 352 || mean_rows() > 1536 || spec_.intermediate >= 2048);
   }
 
   /// A packed stage holds few bytes, so it takes all the stages that fit to keep memory busy.
