@@ -54,17 +54,13 @@ class WgmmaWriter {
         transposed_(spec.transposed),
         mixes_(spec.transposed && spec.shared_intermediate > 0),
         type_(spec.dtype),
-        most_tokens_(most_tokens),
-        input_(most_tokens) {}
+        most_tokens_(most_tokens) {}
 
   [[nodiscard]] std::string definition() const {
     std::vector<std::string> lines{"{ .reg .b64 a0, a1, b; .reg .b32 low, high; .reg .pred accumulate;",
-                                   fmt::format("mov.b64 b, %{};", input_)};
+                                   "mov.b64 b, %0; setp.ne.b32 accumulate, %2, 0;"};
     if (loops()) lines.emplace_back(".reg .u32 left; mov.u32 left, 4;");
-    lines.push_back(fmt::format("setp.ne.b32 accumulate, %{}, 0;", input_ + 2));
-    for (int block = 0; !packed_ && block < blocks; ++block) {
-      lines.push_back(fmt::format("mov.b64 a{}, %{};", block, input_ + 3 + block));
-    }
+    if (!packed_) lines.emplace_back("mov.b64 a0, %3; mov.b64 a1, %4;");
     std::vector<std::string> targets;
     std::vector<std::string> widths;
     for (int tokens = 16; tokens <= most_tokens_; tokens += 16) {
@@ -74,15 +70,12 @@ class WgmmaWriter {
     }
     if (mixes_) add_width(widths, targets.emplace_back("along_k"), most_tokens_, false);
     if (targets.front() != targets.back())
-      lines.push_back(
-          fmt::format("widths: .branchtargets {}; brx.idx.uni %{}, widths;", fmt::join(targets, ", "), input_ + 1));
+      lines.push_back(fmt::format("widths: .branchtargets {}; brx.idx.uni %1, widths;", fmt::join(targets, ", ")));
     lines.insert(lines.end(), widths.begin(), widths.end());
     lines.emplace_back("done: }");
 
-    const int count = most_tokens_ / 2;
-    return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},{}\n  {},\n  {},\n  {})\n", packed_ ? "REGISTER" : "SHARED",
-                       name_of(type_), most_tokens_, packed_ ? "" : fmt::format(" {},", transposed_), quoted(lines),
-                       numbered("\"+f\"(d[{}])", 0, count), numbered("\"+f\"(e[{}])", 0, count));
+    return fmt::format("MOEJIT_DEFINE_{}_WGMMA({}, {},{}\n  {})\n", packed_ ? "REGISTER" : "SHARED", name_of(type_),
+                       most_tokens_, packed_ ? "" : fmt::format(" {},", transposed_), quoted(lines));
   }
 
  private:
@@ -116,12 +109,12 @@ class WgmmaWriter {
   [[nodiscard]] std::string instruction(int tokens, int step, int block, bool transposed) const {
     const char* types = type_ == DType::bf16 ? "k16.f32.bf16.bf16" : "k16.f32.f16.f16";
     const std::string weights =
-        packed_ ? "{" + numbered("%{}", input_ + 3 + 16 * block + 4 * step, 4) + "}" : fmt::format("a{}", block);
+        packed_ ? "{" + numbered("%{}", 3 + 16 * block + 4 * step, 4) + "}" : fmt::format("a{}", block);
     const char* accumulate = step > 0 ? "1" : "accumulate";
     // The operands' signs, and for those in shared memory whether they are transposed
     const std::string options = packed_ ? ", 1, 1, 0" : fmt::format(", 1, 1, {:d}, 0", transposed);
     return fmt::format("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, b, {}{};", tokens, types,
-                       numbered("%{}", block * most_tokens_ / 2, tokens / 2), weights, accumulate, options);
+                       numbered("sum{}", block * most_tokens_ / 2, tokens / 2), weights, accumulate, options);
   }
 
   bool packed_;
@@ -129,7 +122,6 @@ class WgmmaWriter {
   bool mixes_;  // A shared expert beside transposed ones lies along K
   DType type_;
   int most_tokens_;
-  int input_;  // The number of the first operand after the sums
 };
 
 }  // namespace

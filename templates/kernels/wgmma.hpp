@@ -16,6 +16,7 @@ template <class Layer, class Shape>
 class WgmmaLayer {
  public:
   static MOEJIT_DEVICE void run(const Params& params, const TensorMaps& maps) {
+    ptx::WgmmaSums<Shape::tokens>::declare();
     Shared& shared = shared_as<Shared, Shape::shared_bytes>();
     if (ptx::thread_index() == 0) {
       for (int stage = 0; stage < Shape::stages; ++stage) {
@@ -156,8 +157,6 @@ class WgmmaLayer {
       if constexpr (quantizes) {
         store_byte_products<G>(params, shared, ring, job, rows, sums, warp);
       } else {
-        MOEJIT_UNROLL
-        for (int i = 0; i < Shape::tokens; ++i) ptx::pin_register(sums[i % 2][i / 2]);
         if constexpr (Storage<G, Layer::transposed>::mixed) {
           if (!is_shared_slice<Layer>(expert)) return store<G, true>(params, shared, ring, job, rows, sums, warp);
         }

@@ -101,15 +101,17 @@ struct WideForm {
     const Descriptor tokens(&first.tokens);
     // Beside transposed experts this is the shared one, whose tiles are nearly all full: one width spares compile time.
     const int units = Layer::transposed && !pass.transposed ? Shape::tokens / 16 + 1 : pass.units;
+    ptx::WgmmaSums<Shape::tokens> running;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       const u32 offset = ring.descriptor_offset();
       ring.wait_until_full(pass.gathered);
       ptx::SharedWgmma<Layer::dtype, Shape::tokens, Layer::transposed>::start(
-          sums[0], sums[1], weights[0] + offset, weights[1] + offset, tokens + offset, step > 0, units);
+          running, weights[0] + offset, weights[1] + offset, tokens + offset, step > 0, units);
       ptx::wgmma_wait<0>();
       ring.release(ring.position.index);
     }
+    running.read(sums);
   }
 };
 
@@ -163,6 +165,7 @@ struct DecodedForm {
         Shape::slices > 1 && Shape::tokens <= 96 && Shape::resident_blocks == 1 && Codes::terms == 1;
     const Descriptor tokens(&ring.stages[0].tokens);
     u32 buffers[overlaps ? 2 : 1][2][4][4];
+    ptx::WgmmaSums<Shape::tokens> running;
     int previous = 0;
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
@@ -172,7 +175,7 @@ struct DecodedForm {
         stage.weights.template load<void>(fragments[0], 32 * pass.warp, 64 * slice, term);
         stage.weights.template load<void>(fragments[1], 32 * pass.warp + 16, 64 * slice, term);
         ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
-            sums[0], sums[1], fragments, tokens + (ring.descriptor_offset() + slice * u32{sizeof stage.tokens[0] / 16}),
+            running, fragments, tokens + (ring.descriptor_offset() + slice * u32{sizeof stage.tokens[0] / 16}),
             step + slice + term > 0, pass.units);
         ptx::wgmma_wait<overlaps ? 1 : 0>();
       };
@@ -194,6 +197,7 @@ struct DecodedForm {
       ptx::wgmma_wait<0>();
       ring.release(previous);
     }
+    running.read(sums);
   }
 };
 

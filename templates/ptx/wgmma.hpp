@@ -5,6 +5,28 @@
 
 namespace moejit::device::ptx {
 
+/// The sums of 16-bit products while wgmma adds to them: two blocks of 64 weight rows by `MostTokens`. They are PTX
+/// registers that only assembly names, since the optimiser is slow over so many operands that live through loops.
+template <int MostTokens>
+class WgmmaSums {
+ public:
+  /// A kernel calls this first of all, where no optimisation can repeat it.
+  static MOEJIT_DEVICE void declare() { asm volatile(".reg .f32 sum<%0>;" ::"n"(MostTokens)); }
+
+  /// After the last wait.
+  template <int First = 0>
+  MOEJIT_DEVICE void read(float (&sums)[2][MostTokens / 2]) const {
+    float* to = &sums[First / (MostTokens / 2)][First % (MostTokens / 2)];
+    asm volatile(
+        "mov.f32 %0, sum%8; mov.f32 %1, sum%9; mov.f32 %2, sum%10; mov.f32 %3, sum%11;\n"
+        "mov.f32 %4, sum%12; mov.f32 %5, sum%13; mov.f32 %6, sum%14; mov.f32 %7, sum%15;"
+        : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]), "=f"(to[4]), "=f"(to[5]), "=f"(to[6]), "=f"(to[7])
+        : "n"(First), "n"(First + 1), "n"(First + 2), "n"(First + 3), "n"(First + 4), "n"(First + 5), "n"(First + 6),
+          "n"(First + 7));
+    if constexpr (First + 8 < MostTokens) read<First + 8>(sums);
+  }
+};
+
 // The token count is part of the instruction, with a register list for each, so the generator writes the text: a jump
 // into a stage's instructions for each N. As one statement it compiles in half the time of a loop for each N.
 //
@@ -16,15 +38,13 @@ namespace moejit::device::ptx {
 template <Type T, int MostTokens, bool Transposed>
 struct SharedWgmma;
 
-#define MOEJIT_DEFINE_SHARED_WGMMA(type, most_tokens, transposed, text, ...)                                     \
-  template <>                                                                                                    \
-  struct moejit::device::ptx::SharedWgmma<moejit::device::Type::type, most_tokens, transposed> {                 \
-    static MOEJIT_DEVICE void start(float* d, float* e, u64 weights0, u64 weights1, u64 tokens, bool accumulate, \
-                                    int units) {                                                                 \
-      asm volatile(text:__VA_ARGS__                                                                              \
-                   : "l"(tokens), "r"(units - 1), "r"(int{accumulate}), "l"(weights0), "l"(weights1)             \
-                   : "memory");                                                                                  \
-    }                                                                                                            \
+#define MOEJIT_DEFINE_SHARED_WGMMA(type, most_tokens, transposed, text)                                               \
+  template <>                                                                                                         \
+  struct moejit::device::ptx::SharedWgmma<moejit::device::Type::type, most_tokens, transposed> {                      \
+    static MOEJIT_DEVICE void start(WgmmaSums<most_tokens>&, u64 weights0, u64 weights1, u64 tokens, bool accumulate, \
+                                    int units) {                                                                      \
+      asm volatile(text::"l"(tokens), "r"(units - 1), "r"(int{accumulate}), "l"(weights0), "l"(weights1) : "memory"); \
+    }                                                                                                                 \
   };
 
 /// The same with the weights in registers: a[b][j] is block b's fragment for K from 16 j, laid out as for mma.sync,
@@ -35,15 +55,15 @@ struct RegisterWgmma;
 #define MOEJIT_FRAGMENT(a) "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3])
 #define MOEJIT_FRAGMENTS(a) \
   MOEJIT_FRAGMENT((a)[0]), MOEJIT_FRAGMENT((a)[1]), MOEJIT_FRAGMENT((a)[2]), MOEJIT_FRAGMENT((a)[3])
-#define MOEJIT_DEFINE_REGISTER_WGMMA(type, most_tokens, text, ...)                                                     \
-  template <>                                                                                                          \
-  struct moejit::device::ptx::RegisterWgmma<moejit::device::Type::type, most_tokens> {                                 \
-    static MOEJIT_DEVICE void start(float* d, float* e, const u32 (&a)[2][4][4], u64 tokens, bool accumulate,          \
-                                    int units) {                                                                       \
-      asm volatile(text:__VA_ARGS__                                                                                    \
-                   : "l"(tokens), "r"(units - 1), "r"(int{accumulate}), MOEJIT_FRAGMENTS(a[0]), MOEJIT_FRAGMENTS(a[1]) \
-                   : "memory");                                                                                        \
-    }                                                                                                                  \
+#define MOEJIT_DEFINE_REGISTER_WGMMA(type, most_tokens, text)                                                      \
+  template <>                                                                                                      \
+  struct moejit::device::ptx::RegisterWgmma<moejit::device::Type::type, most_tokens> {                             \
+    static MOEJIT_DEVICE void start(WgmmaSums<most_tokens>&, const u32 (&a)[2][4][4], u64 tokens, bool accumulate, \
+                                    int units) {                                                                   \
+      asm volatile(text::"l"(tokens), "r"(units - 1), "r"(int{accumulate}), MOEJIT_FRAGMENTS(a[0]),                \
+                   MOEJIT_FRAGMENTS(a[1])                                                                          \
+                   : "memory");                                                                                    \
+    }                                                                                                              \
   };
 
 /// d = tokens x weights for 64 tokens and 128 K-major weight rows, 128 deep, both e4m3 or both int8. `d` gets the bits
@@ -65,8 +85,6 @@ MOEJIT_DEVICE void wgmma_wait() {
 }
 
 /// Keeps the compiler from moving a use of an accumulator across the wgmma calls around this one.
-MOEJIT_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-
 MOEJIT_DEVICE void pin_register(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <int Registers>

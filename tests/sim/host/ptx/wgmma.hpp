@@ -24,15 +24,23 @@ MOEJIT_SIMULATED void start_wgmma(void* d, const u32* fragment, const WgmmaOpera
 
 MOEJIT_SIMULATED void wgmma_commit();
 
+template <int MostTokens>
+struct WgmmaSums {
+  static void declare() {}
+  WgmmaSums() { __builtin_memset(blocks, 0xFF, sizeof blocks); }  // NaNs, since the registers start undefined
+  void read(float (&sums)[2][MostTokens / 2]) const { __builtin_memcpy(sums, blocks, sizeof blocks); }
+  float blocks[2][MostTokens / 2];
+};
+
 template <Type T, int MostTokens, bool Transposed>
 struct SharedWgmma {
-  static void start(float* d, float* e, u64 weights0, u64 weights1, u64 tokens, bool accumulate, int units) {
+  static void start(WgmmaSums<MostTokens>& sums, u64 weights0, u64 weights1, u64 tokens, bool accumulate, int units) {
     const bool along_k = Transposed && 16 * (units - 1) == MostTokens;
     const bool transposed = Transposed && !along_k;
     for (u64 k = 0; k < 4; ++k) {
       for (int block = 0; block < 2; ++block) {
         const u64 weights = (block == 0 ? weights0 : weights1) + k * (transposed ? 128 : 2);
-        start_wgmma(block == 0 ? d : e, nullptr,
+        start_wgmma(sums.blocks[block], nullptr,
                     {T, along_k ? MostTokens : 16 * units, transposed, accumulate || k > 0, weights, tokens + 2 * k},
                     MostTokens);
       }
@@ -43,10 +51,10 @@ struct SharedWgmma {
 
 template <Type T, int MostTokens>
 struct RegisterWgmma {
-  static void start(float* d, float* e, const u32 (&a)[2][4][4], u64 tokens, bool accumulate, int units) {
+  static void start(WgmmaSums<MostTokens>& sums, const u32 (&a)[2][4][4], u64 tokens, bool accumulate, int units) {
     for (u64 k = 0; k < 4; ++k) {
       for (int block = 0; block < 2; ++block) {
-        start_wgmma(block == 0 ? d : e, a[block][k], {T, 16 * units, false, accumulate || k > 0, 0, tokens + 2 * k},
+        start_wgmma(sums.blocks[block], a[block][k], {T, 16 * units, false, accumulate || k > 0, 0, tokens + 2 * k},
                     MostTokens);
       }
     }
@@ -68,7 +76,6 @@ void wgmma_wait() {
   wait_for_wgmma_groups(Pending);
 }
 
-inline void pin_register(float& /*value*/) {}
 inline void pin_register(u32& /*value*/) {}
 template <int Registers>
 void grow_registers() {}
