@@ -114,13 +114,18 @@ class JobQueue {
   template <class Work>
   MOEJIT_DEVICE Position for_each(Work work, Position position = {}, JobKind until = JobKind::stop) {
     for (;; position.advance()) {
-      ptx::wait_for_phase(&posted_[position.index], position.parity);
-      const Job job = jobs_[position.index];
+      const Job job = wait_for_job(position);
       if (job.kind >= until) return position;
       work(job, position);
-      ptx::arrive(&finished_[position.index]);
+      finish_job(position);
     }
   }
+
+  MOEJIT_DEVICE Job wait_for_job(Position position) {
+    ptx::wait_for_phase(&posted_[position.index], position.parity);
+    return jobs_[position.index];
+  }
+  MOEJIT_DEVICE void finish_job(Position position) { ptx::arrive(&finished_[position.index]); }
 
   [[nodiscard]] MOEJIT_DEVICE const SortedRow* rows(Position position) const { return rows_[position.index]; }
 

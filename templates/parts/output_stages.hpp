@@ -37,16 +37,18 @@ class OutputStages {
   }
 
   /// Called by the storing warp. It works a job behind, so that the queue does not have to wait for it.
-  MOEJIT_DEVICE void store_all(const Params& params, Queue& queue, typename Queue::Position first_job, Ring& ring) {
+  MOEJIT_DEVICE void store_all(const Params& params, Queue& queue, typename Queue::Position position, Ring& ring) {
     Job previous{};
     int jobs = 0;
     u32 parities = 0;
-    const auto catch_up = [&](const Job& job, auto /*position*/) {
-      if (jobs++ > 0) store(params, ring, parities, previous);
+    MOEJIT_NO_UNROLL
+    for (;; position.advance(), ++jobs) {
+      const Job job = queue.wait_for_job(position);
+      if (jobs > 0) store(params, ring, parities, previous);
+      if (job.kind == JobKind::stop) break;
+      queue.finish_job(position);
       previous = job;
-    };
-    queue.for_each(catch_up, first_job);
-    if (jobs > 0) store(params, ring, parities, previous);
+    }
     ptx::wait_until_runs_are_stored();
     if constexpr (Queue::sums) queue.report_down_tiles(params, jobs);
   }

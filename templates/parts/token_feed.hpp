@@ -24,7 +24,8 @@ class TokenFeed {
     constexpr int width = Up::depth / (quantizes ? 2 : 1);
     constexpr int stage_width = 64 * Shape::slices;
     constexpr int steps = ceil_div(width, stage_width);
-    constexpr int unrolled_steps = smaller(4 / Shape::slices, steps);
+    // Unrolling spares instructions, which only decoding and scaling are short of, and costs compile time.
+    constexpr int unrolled_steps = Layer::weights == WeightFormat::native ? 1 : smaller(4 / Shape::slices, steps);
     constexpr int count = Shape::tokens / 8;
     // Predicates are few, so several lines share one. Those that do not exist repeat the last row.
     constexpr int sharing = ceil_div(count, 4);

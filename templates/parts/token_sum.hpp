@@ -19,14 +19,15 @@ class TokenSum {
     const bool exists = token < params.args.tokens;
     token_ = token;
     column_ = exists ? 8 * chunk : -1;
-    const int* places = params.scratch.slot_places + i64{token} * slots;
+    const int* places = params.scratch.slot_places + i64{exists ? token : 0} * slots;
+    const int absent = exists ? 0 : -1;
     MOEJIT_UNROLL
-    for (int slot = 0; slot < slots; ++slot) rows_[slot] = exists ? places[slot] : -1;
+    for (int slot = 0; slot < slots; ++slot) rows_[slot] = places[slot] | absent;
     // The eight lanes that read a line of every slot each discard an eighth of them.
     MOEJIT_UNROLL
     for (int first = 0; keeps_slot_rows_in_l2<Layer> && first < slots; first += 8) {
       const int slot = first + lane_index() % 8;
-      discarded_rows_[first / 8] = exists && slot < slots ? places[slot] : -1;
+      discarded_rows_[first / 8] = places[smaller(slot, slots - 1)] | (slot < slots ? absent : -1);
     }
     const Rows& residual = params.args.residual;
     residual_ = exists && residual.data != nullptr ? *part_of(residual) : Part{};
