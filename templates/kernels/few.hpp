@@ -5,8 +5,7 @@
 #pragma once
 
 #include "parts/activation.hpp"
-#include "parts/router.hpp"
-#include "parts/slot_list.hpp"
+#include "parts/few_choices.hpp"
 #include "parts/warp_mma.hpp"
 
 namespace moejit::device {
@@ -27,27 +26,22 @@ class FewGemm {
   MOEJIT_DEVICE void up() {
     const int slot = ptx::block_index() / weight_tiles;
     if constexpr (Layer::gemm_only) {
-      list_slots();
+      choices().list_slots(args_);
     } else {
       ptx::wait_for_previous_kernel();
       ptx::let_next_kernel_start();
       TokenRouter<Layer> router(args_, warp_index());
-      const int id = select(router, args_.tokens == 1 ? smaller(slot + 1, Layer::top_k) : Layer::top_k);
-      if constexpr (G::weighted) weigh(router, id);
+      const int id =
+          choices().select(args_, router, args_.tokens == 1 ? smaller(slot + 1, Layer::top_k) : Layer::top_k);
+      if constexpr (G::weighted) choices().weigh(args_, router, id);
     }
     ptx::sync_block();
-    expert_ = shared_.slot_experts[slot];
+    expert_ = choices().slot_experts[slot];
     if (Layer::gemm_only && expert_ < 0) {
       const Output mine = my_output();
       if (mine.exists && mine.token == 0) store_pair(output_row(slot) + mine.column, {0.0F, 0.0F});
     }
-    bool repeated = false;
-    MOEJIT_UNROLL
-    for (int first = 0; first < slots; first += 32) {
-      const int earlier = first + lane_index();
-      repeated |= (earlier < slot) & (shared_.slot_experts[smaller(earlier, slot)] == expert_);
-    }
-    if (ptx::ballot(repeated || expert_ < 0) != 0) return;
+    if (!choices().is_first_with(expert_, slot)) return;
 
     pieces_ = pieces_per_expert;
     MOEJIT_UNROLL
@@ -55,12 +49,12 @@ class FewGemm {
       copy_weights(warp_index() + stage * warps, stage);
       if (stage == 0 && Shape::tokens > 1) {
         const int token = lane_index() % Shape::tokens;
-        served_tokens_ = ptx::ballot(token < args_.tokens && use_of(expert_, token).slot >= 0);
+        served_tokens_ = ptx::ballot(token < args_.tokens && choices().use_of(expert_, token).slot >= 0);
       }
       copy_tokens(warp_index() + stage * warps, stage);
     }
     const Output mine = my_output();
-    const SortedRow use = mine.exists ? use_of(expert_, mine.token) : SortedRow{-1, 0.0F};
+    const SortedRow use = mine.exists ? choices().use_of(expert_, mine.token) : SortedRow{-1, 0.0F};
     // The bias and the scales are first touched at the end, so that nothing waits for them.
     const bool has_bias = mine.exists && G::has_bias(expert_, mine.column);
     u16 bias[2][2] = {};
@@ -102,21 +96,22 @@ class FewGemm {
   MOEJIT_DEVICE void down() {
     ptx::let_next_kernel_start();
     TokenRouter<Layer> router(args_, warp_index());
-    const int id = select(router, Layer::top_k);
+    const int id = choices().select(args_, router, Layer::top_k);
     ptx::sync_block();
-    if (warp_index() == 0) list_distinct_experts();
+    if (warp_index() == 0) choices().list_distinct_experts(args_);
     ptx::sync_block();
-    pieces_ = shared_.expert_count * pieces_per_expert;
+    pieces_ = choices().expert_count * pieces_per_expert;
     // Only a few warps have weights to work out; the others set memory going meanwhile.
-    weigh(router, id);
+    choices().weigh(args_, router, id);
     MOEJIT_NO_UNROLL
     for (int stage = 0; stage < stages; ++stage) copy_weights(warp_index() + stage * warps, stage);
     ptx::sync_block();
     MOEJIT_NO_UNROLL
-    for (int i = ptx::thread_index(); i < shared_.expert_count * Shape::tokens; i += Shape::threads) {
+    for (int i = ptx::thread_index(); i < choices().expert_count * Shape::tokens; i += Shape::threads) {
       const int token = i % Shape::tokens;
       const int index = i / Shape::tokens;
-      shared_.uses[index][token] = token < args_.tokens ? use_of(shared_.experts[index], token) : SortedRow{-1, 0.0F};
+      shared_.uses[index][token] =
+          token < args_.tokens ? choices().use_of(choices().experts[index], token) : SortedRow{-1, 0.0F};
     }
     ptx::sync_block();
     const Output mine = my_output();
@@ -136,11 +131,11 @@ class FewGemm {
 
  private:
   using Layer = typename G::Layer;
+  using Choices = FewChoices<G, Shape>;
   using Weights = WeightTile<G, Shape::rows, Shape::depth, 8, G::block_scaled || (G::row_scaled && !G::up)>;
   static constexpr int warps = Shape::threads / 32;
   static constexpr int stages = Shape::stages;
-  static constexpr int slots = Shape::tokens * Layer::slots_per_token;
-  static constexpr int most_experts = G::up ? 1 : slots;
+  static constexpr int most_experts = Choices::most_experts;
   static constexpr int weight_tiles = G::weight_tiles(Shape::rows);
   static constexpr int tile_columns = Shape::rows / G::halves;
   static constexpr int pieces_per_expert = ceil_div(G::depth, Shape::depth);
@@ -156,10 +151,7 @@ class FewGemm {
       float sums[8][Shape::rows + 4];  // Padded against bank conflicts
     } of_warp[warps];
     SortedRow uses[most_experts][Shape::tokens];
-    int slot_experts[slots];
-    float slot_weights[slots];
-    int experts[most_experts];
-    int expert_count;
+    Choices choices;
   };
 
   /// The two adjacent columns that a thread finishes.
@@ -174,22 +166,6 @@ class FewGemm {
     return {token, column, token < args_.tokens && column < G::columns};
   }
 
-  /// For a GEMM alone. Where a list repeats a slot, every block must give it the same expert.
-  MOEJIT_DEVICE void list_slots() {
-    const int slot = ptx::thread_index();
-    static_assert(slots <= Shape::threads);
-    if (slot < slots) shared_.slot_experts[slot] = -1;
-    ptx::sync_block();
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
-    const SlotList<Layer, Shape::threads> list(args_);
-    const float weight = slot < args_.tokens * Layer::top_k ? list.weight_of(slot) : 0.0F;
-    list.for_each(0, list.size(), [&](int /*entry*/, int listed, int expert) {
-      ptx::atomic_max(&shared_.slot_experts[listed], expert);
-    });
-    if (slot < slots) shared_.slot_weights[slot] = weight;
-  }
-
   [[nodiscard]] MOEJIT_DEVICE u16* output_row(int slot) const { return args_.output.data + slot * args_.output.stride; }
 
   /// A token may have chosen this expert more than once.
@@ -197,76 +173,15 @@ class FewGemm {
     MOEJIT_UNROLL
     for (int choice = 0; choice < Layer::top_k; ++choice) {
       const int slot = mine.token * Layer::top_k + choice;
-      const float weight = shared_.slot_weights[slot];
-      if (shared_.slot_experts[slot] == expert_)
+      const float weight = choices().slot_weights[slot];
+      if (choices().slot_experts[slot] == expert_)
         store_pair(output_row(slot) + mine.column, {weight * results[0], weight * results[1]});
     }
   }
 
-  /// Warp t routes token t. The shuffle shows the compiler that a warp takes the branch as a whole.
-  [[nodiscard]] MOEJIT_DEVICE bool routes() const { return ptx::shuffle(warp_index(), 0) < args_.tokens; }
+  [[nodiscard]] MOEJIT_DEVICE int expert_at(int index) const { return G::up ? expert_ : choices().experts[index]; }
 
-  MOEJIT_DEVICE int select(TokenRouter<Layer>& router, int rounds) {
-    if (!routes()) return -1;
-    const int lane = lane_index();
-    int* experts = shared_.slot_experts + warp_index() * Layer::slots_per_token;
-    if (lane < Layer::shared_slices) experts[Layer::top_k + lane] = Layer::local_experts + lane;
-    const int id = router.select(rounds);
-    if (lane < Layer::top_k) experts[lane] = local_expert<Layer>(args_, id);
-    return id;
-  }
-
-  MOEJIT_DEVICE void weigh(TokenRouter<Layer>& router, int id) {
-    const int lane = lane_index();
-    if (routes()) {
-      const float weight = router.weigh(id);
-      if (lane < Layer::top_k) {
-        shared_.slot_weights[warp_index() * Layer::slots_per_token + lane] = weight;
-        if (!G::up && ptx::block_index() == 0) report_choice(args_, warp_index(), id, weight);
-      }
-    }
-    // The last warps take the shared expert, since the first ones are busy.
-    const int token = warps - 1 - warp_index();
-    if (!G::up && Layer::shared_slices > 0 && token < args_.tokens) {
-      const float weight = shared_weight<Layer>(args_, token);
-      if (lane < Layer::shared_slices)
-        shared_.slot_weights[token * Layer::slots_per_token + Layer::top_k + lane] = weight;
-    }
-  }
-
-  MOEJIT_DEVICE void list_distinct_experts() {
-    const int used_slots = args_.tokens * Layer::slots_per_token;
-    int count = 0;
-    MOEJIT_NO_UNROLL
-    for (int slot = lane_index(); slot - lane_index() < used_slots; slot += 32) {
-      const int expert = slot < used_slots ? shared_.slot_experts[slot] : -1;
-      bool first = expert >= 0;
-      MOEJIT_UNROLL
-      for (int earlier = 0; earlier < slots; ++earlier)
-        first &= (earlier >= slot) | (shared_.slot_experts[earlier] != expert);
-      const u32 firsts = ptx::ballot(first);
-      if (first) shared_.experts[count + ptx::count_bits(firsts & ((1U << lane_index()) - 1))] = expert;
-      count += ptx::count_bits(firsts);
-    }
-    if (lane_index() == 0) shared_.expert_count = count;
-  }
-
-  [[nodiscard]] MOEJIT_DEVICE int expert_at(int index) const { return G::up ? expert_ : shared_.experts[index]; }
-
-  /// The token's first slot with this expert, or -1, and the weight of all its slots with it.
-  [[nodiscard]] MOEJIT_DEVICE SortedRow use_of(int expert, int token) const {
-    SortedRow use{-1, 0.0F};
-    MOEJIT_UNROLL
-    for (int choice = Layer::slots_per_token - 1; choice >= 0; --choice) {
-      const int slot = token * Layer::slots_per_token + choice;
-      const bool matches = shared_.slot_experts[slot] == expert;
-      const float weight = shared_.slot_weights[slot];
-      use.slot = matches ? slot : use.slot;
-      use.weight += matches ? weight : 0.0F;
-    }
-    return use;
-  }
-
+  [[nodiscard]] MOEJIT_DEVICE Choices& choices() const { return shared_.choices; }
   MOEJIT_DEVICE Stage& my_stage(int stage) { return shared_.of_warp[warp_index()].ring[stage]; }
 
   MOEJIT_DEVICE void copy_weights(int piece, int stage) {
@@ -357,9 +272,9 @@ class FewGemm {
     MOEJIT_UNROLL
     for (int choice = 0; G::biased && choice < Layer::top_k; ++choice) {
       const int slot = mine.token * Layer::slots_per_token + choice;
-      const int expert = shared_.slot_experts[slot];
+      const int expert = choices().slot_experts[slot];
       addends.biases[choice] = expert >= 0 ? pair_at(G::bias_address(args_, expert, 0, mine.column)) : 0;
-      addends.factors[choice] = expert >= 0 ? G::factor(expert, shared_.slot_weights[slot]) : 0.0F;
+      addends.factors[choice] = expert >= 0 ? G::factor(expert, choices().slot_weights[slot]) : 0.0F;
     }
     return addends;
   }
