@@ -85,4 +85,10 @@ struct Packing {
   }
 };
 
+/// The most words that `count` terms can touch, from a multiple of `count` in any of the lines of `line_terms` each.
+constexpr int words_of_run(int count, int line_terms, int per_word) {
+  const bool aligned = count % per_word == 0 && line_terms % per_word == 0;
+  return (count + (aligned ? 0 : 2 * per_word - 2)) / per_word;
+}
+
 }  // namespace moejit::device

@@ -5,6 +5,7 @@
 
 #include "parts/decode.hpp"
 #include "parts/shared_tile.hpp"
+#include "parts/term_runs.hpp"
 #include "parts/tile_rows.hpp"
 #include "ptx/mma.hpp"
 
@@ -31,9 +32,9 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
   }
 
   /// Calls `work(i)` for this thread's share of `Count` items.
-  template <int Threads, int Count, class Work>
+  template <int Threads, int Count, int Unrolled = Count, class Work>
   static MOEJIT_DEVICE void share(Work work) {
-    MOEJIT_UNROLL
+    MOEJIT_UNROLL_BY(larger(Unrolled, 1))
     for (int first = 0; first < Count; first += Threads) {
       const u32 i = static_cast<u32>(first) + static_cast<u32>(ptx::thread_index()) % Threads;
       if (Count % Threads == 0 || static_cast<int>(i) < Count) work(i);
@@ -68,6 +69,7 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
   static_assert(Rows % 64 == 0);
 
  public:
+  static constexpr int terms_depth = Depth;
   Chunk codes[Depth / 16][Rows * bits / 8];
 
   template <int Threads, class S>
@@ -87,6 +89,8 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
         copy_lines<Threads, groups>(zeros_, all.zeros, expert, weight_tile, first_group, policy);
     }
   }
+
+  MOEJIT_DEVICE void use_terms_in(const MarlinTile& /*itself*/, int /*first_k*/) {}
 
   template <class S>
   MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
@@ -189,20 +193,21 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
   Origin origin_;
 };
 
-/// moe_wna16 keeps a column's codes as one run of bytes, and its scales as another. The smallest copy is a word, so a
-/// stage holds the words in which its scales and zeros lie.
-template <class G, int Rows, int Depth, bool MayPermute>
+/// moe_wna16 keeps a column's codes as one run of bytes, and its scales as another. Each column's scales are a request
+/// of their own, so a tile may fetch those of `Window` groups, for the next tiles along K as well.
+template <class G, int Rows, int Depth, bool MayPermute, int Window>
 class Wna16Tile : public ForeignTile<G, Rows, Depth> {
   using Base = ForeignTile<G, Rows, Depth>;
   using Base::bits, Base::groups, Base::tile_groups;
   using typename Base::Layer, typename Base::P;
   static constexpr u32 chunks = Depth * bits / 128;
-  static constexpr u32 per_word = groups % 2 == 0 && tile_groups % 2 == 0 ? 2 : 1;
-  static constexpr u32 zero_rows = Rows * bits / 8;
+  static constexpr int window = groups > 1 ? larger(Window, tile_groups) : 1;
 
  public:
   /// In K's own order a lane needs one byte of every word, so it has to load them all.
   static constexpr bool permutes_k = MayPermute && bits == 4;
+  /// How much of K one call of `copy_terms` serves.
+  static constexpr int terms_depth = Window > 0 ? window* Base::group_size : Depth;
   SharedTile<Rows, 8 * chunks> codes;
 
   template <int Threads, class S>
@@ -216,29 +221,35 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
                             exists(weight_tile, i / chunks, first_k + i % chunks * 128 / bits), policy);
     });
     copy_terms<Threads>(args.group_terms, expert, weight_tile, first_k, policy);
+    if (ptx::thread_index() % Threads == 0) use_terms_in(*this, first_k);
   }
 
   template <int Threads>
   MOEJIT_DEVICE void copy_terms(const GroupTerms& all, int expert, int weight_tile, int first_k, u64 /*policy*/) {
     const i64 first_row = i64{expert} * G::columns + weight_tile * Rows;
     const int first_group = first_k / Base::group_size;
-    const auto* scales = reinterpret_cast<const u32*>(all.scales + first_row * groups);
-    Base::template share<Threads, Rows * tile_groups / per_word>([&](u32 i) {
-      const u32 group = i / Rows * per_word;
-      ptx::copy_word_async(&scales_[0][0] + i, scales + (i % Rows * groups + first_group + group) / 2,
-                           exists(weight_tile, i % Rows, first_k + group * Base::group_size));
-    });
-    const auto* zeros = static_cast<const u32*>(all.zeros) + first_row * bits / 32 * groups;
-    Base::template share<Threads, Layer::zero_points ? zero_rows * tile_groups : 0>([&](u32 i) {
-      ptx::copy_word_async(&zeros_[0][0] + i, zeros + (i % zero_rows * groups + first_group + i / zero_rows) / 4,
-                           exists(weight_tile, i % zero_rows * 8 / bits, first_k + i / zero_rows * Base::group_size));
-    });
-    if (ptx::thread_index() % Threads == 0) first_group_ = first_group;
+    const int rows = G::columns % Rows == 0 ? Rows : G::columns - weight_tile * Rows;
+    // A lone warp has no registers for the addresses of so many copies.
+    constexpr int unrolled = Window > 0 ? 4 : Scales::copies;
+    Base::template share<Threads, Scales::copies, unrolled>(
+        [&](u32 i) { scales_.copy(i, all.scales + first_row * groups, first_group, rows); });
+    const u8* zeros = static_cast<const u8*>(all.zeros) + first_row * bits / 8 * groups;
+    Base::template share<Threads, Layer::zero_points ? Zeros::copies : 0, unrolled>(
+        [&](u32 i) { zeros_.copy(i, zeros, first_group, rows * bits / 8); });
+  }
+
+  /// One thread calls it.
+  MOEJIT_DEVICE void use_terms_in(const Wna16Tile& holder, int first_k) {
+    place_ = {static_cast<int>(ptx::shared_address(&holder) - ptx::shared_address(this)),
+              static_cast<u32>(first_k / Base::group_size)};
   }
 
   template <class S>
   MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
     const auto lane = static_cast<u32>(lane_index());
+    const Place place = place_;
+    const auto& holder = *reinterpret_cast<const Wna16Tile*>(reinterpret_cast<const u8*>(this) +
+                                                             (Window > 0 ? place.bytes_to_holder : 0));
     u32 words[4];
     if constexpr (permutes_k)
       ptx::load_matrices<false>(words, codes.at(first_row + lane % 16, first_k / 32 + lane / 16));
@@ -257,14 +268,12 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
         pair = ptx::permute_bytes(
             reinterpret_cast<const u16*>(chunk_at(first_k / 16 + k / 16))[k / 8 % 2 * 4 + lane % 4], 0, 0x1100);
       }
-      const u32 group = Base::tile_group(first_k, k);
-      const u32 half = per_word == 2 ? group % 2 : (row * groups + first_group_ + group) % 2;
+      // A tile starts at a multiple of its groups; saying so lets the compiler drop what does not vary.
+      u32 group = place.first_group / tile_groups * tile_groups + Base::tile_group(first_k, k) % tile_groups;
+      if (groups % tile_groups != 0) group = smaller<u32>(group, groups - 1);
       u32 zeros = 0;
-      if constexpr (Layer::zero_points) {
-        const u32 byte = (row * bits / 8 * groups + first_group_ + group) % 4;
-        zeros = P::spread(zeros_[group][row * bits / 8] >> (8 * byte + row * bits % 8), 0);
-      }
-      const u32 scales = P::spread(scales_[group / per_word][row] >> 16 * half, 0);
+      if constexpr (Layer::zero_points) zeros = P::spread(holder.zeros_.at(row * bits / 8, group) >> row * bits % 8, 0);
+      const u32 scales = P::spread(holder.scales_.at(row, group), 0);
       a[i / 4][i % 4] = !permutes_k ? Base::template dequantize<0x00F0000F>(pair, zeros, scales, term)
                         : i % 4 < 2 ? Base::template dequantize<0x000F000F>(pair, zeros, scales, term)
                                     : Base::template dequantize<0x00F000F0>(pair, zeros, scales, term);
@@ -277,18 +286,25 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
     return (G::columns % Rows == 0 || weight_tile * Rows + row < G::columns) && (G::depth % Depth == 0 || k < G::depth);
   }
 
-  u32 scales_[tile_groups / per_word][Rows];
-  u32 zeros_[tile_groups][Layer::zero_points ? zero_rows : 1];
-  u32 first_group_;
+  struct alignas(8) Place {
+    int bytes_to_holder;
+    u32 first_group;
+  };
+  using Scales = TermRuns<u16, Rows, groups, window>;
+  using Zeros = TermRuns<u8, Layer::zero_points ? Rows * bits / 8 : 1, groups, window>;
+
+  Scales scales_;
+  Zeros zeros_;
+  Place place_;
 };
 
 /// With `MayPermute`, the reader can load its tokens in another order of K.
-template <class G, int Rows, int Depth, bool MayPermute>
+template <class G, int Rows, int Depth, bool MayPermute, int Window = 0>
 constexpr auto foreign_tile_of() {
   if constexpr (G::Layer::weight_layout == WeightLayout::marlin) {
     return MarlinTile<G, Rows, Depth>{};
   } else {
-    return Wna16Tile<G, Rows, Depth, MayPermute>{};
+    return Wna16Tile<G, Rows, Depth, MayPermute, Window>{};
   }
 }
 

@@ -11,6 +11,8 @@ class WeightFeed {
   using Up = Gemm<Layer, true>;
   using Queue = JobQueue<Layer, Shape>;
   static constexpr bool foreign = Layer::weight_layout != WeightLayout::own;
+  /// L2 fetches 256 bytes of a row for several steps. Once it is full, lines to be evicted first do not last so long.
+  static constexpr bool returns_to_lines = Layer::weight_layout == WeightLayout::wna16;
   static constexpr bool copies_terms = foreign || Up::block_scaled;
 
  public:
@@ -30,6 +32,9 @@ class WeightFeed {
 
   template <class Ring>
   static MOEJIT_DEVICE void run(const Args& args, const TensorMaps& maps, Queue& queue, Ring ring, int output_stages) {
+    // Terms may serve several steps, so they take the stages' room for them in turns of their own. No more of them
+    // than there are stages can be in use.
+    RingPosition<Shape::stages> holder{Shape::stages - 1};
     queue.for_each([&](const Job& job, auto /*position*/) {
       WeightOrigin origin;
       const float* block_scales = nullptr;
@@ -42,7 +47,7 @@ class WeightFeed {
                   window.first_k,
                   G::gated,
                   Layer::transposed && !window.shared,
-                  ptx::l2_policy(job.tile.is_only_tile != 0)};
+                  ptx::l2_policy(job.tile.is_only_tile != 0 && !returns_to_lines)};
         if constexpr (G::block_scaled) {
           const int column = Queue::first_column(job) + lane_index() / 2 * 128 / G::halves;
           block_scales = G::scale_address(args, job.tile.expert, lane_index() % G::halves, column, 0);
@@ -54,10 +59,15 @@ class WeightFeed {
       for (int step = 0; step < steps; ++step, ring.position.advance()) {
         if (step == larger(steps - Shape::stages, 0) && ptx::elect_one()) queue.ask_for_next();
         auto& stage = ring.wait_until_empty();
-        if (ptx::elect_one()) stage.weights.fetch(origin, step * Shape::depth, ring.filling());
+        const int k = step * Shape::depth;
+        if (ptx::elect_one()) stage.weights.fetch(origin, k, ring.filling());
         if constexpr (foreign) {
-          stage.weights.template copy_terms<32>(args.group_terms, origin.matrix, job.position.weight_tile,
-                                                step * Shape::depth, origin.policy);
+          const bool fetches = k % stage.weights.terms_depth == 0;
+          if (fetches) holder.advance();
+          auto& terms = ring.stages[holder.index].weights;
+          if (lane_index() == 0) stage.weights.use_terms_in(terms, k);
+          if (fetches)
+            terms.template copy_terms<32>(args.group_terms, origin.matrix, job.position.weight_tile, k, origin.policy);
         } else if constexpr (Up::block_scaled) {
           if (lane_index() < Shape::rows / 64)
             ptx::copy_word_async(&stage.block_scales[0][0] + lane_index(), block_scales + step, step < blocks);

@@ -241,11 +241,13 @@ void add_foreign_layouts(GemmCases& cases, WeightLayout layout) {
   spec.weights = WeightFormat::int4;
   spec.hidden = spec.group_size = 128;
   cases.add(fmt::format("{}OneGroup", name), spec);
-  // Long enough that every ring of stages goes round.
-  spec.hidden = 2176;
+  // Long enough that every ring of stages goes round. The rows' scales and zeros start at different places in a word.
   spec.experts = 3;
-  spec.zero_points = false;
-  cases.add(fmt::format("{}Deep", name), spec);
+  for (const int groups : {16, 18, 17}) {
+    spec.hidden = 128 * groups;
+    spec.zero_points = groups != 17;
+    cases.add(fmt::format("{}Deep{}", name, groups), spec);
+  }
   spec.hidden = 256;
   spec.activation = Activation::silu;
   spec.dtype = spec.scale_dtype = DType::bf16;
