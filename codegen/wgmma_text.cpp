@@ -14,9 +14,9 @@ bool has_own_instructions(int tokens, int most_tokens) {
   return tokens == most_tokens || (tokens % step == 0 && (most_tokens > 144 ? 2 : 3) * tokens >= most_tokens);
 }
 
-std::string numbered(fmt::format_string<int&> pattern, int first, int count) {
+std::string numbered(fmt::format_string<int&> pattern, int first, int count, std::string_view separator = ",") {
   std::string text;
-  for (int i = first; i < first + count; ++i) text += (i > first ? "," : "") + fmt::format(pattern, i);
+  for (int i = first; i < first + count; ++i) text.append(i > first ? separator : "").append(fmt::format(pattern, i));
   return text;
 }
 
@@ -44,6 +44,13 @@ std::string byte_definition(const Spec& spec) {
   lines.emplace_back("wgmma.commit_group.sync.aligned; }");
   return fmt::format("MOEJIT_DEFINE_BYTE_WGMMA({},\n  {},\n  {})\n", name_of(integers ? DType::int8 : DType::e4m3),
                      quoted(lines), numbered("\"=r\"(d[{}])", 0, 64));
+}
+
+std::string sums_definition(int most_tokens) {
+  return fmt::format(
+      "MOEJIT_DEFINE_WGMMA_SUMS({},\n  \"{}\",\n  \"{}\",\n  {},\n  {})\n", most_tokens,
+      numbered("mov.b32 sum{}, 0;", 0, most_tokens, " "), numbered("mov.b32 %{0}, sum{0};", 0, most_tokens, " "),
+      numbered("\"=f\"(sums[0][{}])", 0, most_tokens / 2), numbered("\"=f\"(sums[1][{}])", 0, most_tokens / 2));
 }
 
 /// For 16-bit products, of two blocks of weights.
@@ -127,7 +134,8 @@ class WgmmaWriter {
 }  // namespace
 
 std::string wgmma_definition(const Spec& spec, int most_tokens) {
-  return is_bytewise(spec) ? byte_definition(spec) : WgmmaWriter(spec, most_tokens).definition();
+  return is_bytewise(spec) ? byte_definition(spec)
+                           : sums_definition(most_tokens) + WgmmaWriter(spec, most_tokens).definition();
 }
 
 }  // namespace moejit::codegen

@@ -16,7 +16,7 @@ template <class Layer, class Shape>
 class WgmmaLayer {
  public:
   static MOEJIT_DEVICE void run(const Params& params, const TensorMaps& maps) {
-    ptx::WgmmaSums<Shape::tokens>::declare();
+    if constexpr (!quantizes) ptx::WgmmaSums<Shape::tokens>::declare();
     Shared& shared = shared_as<Shared, Shape::shared_bytes>();
     if (ptx::thread_index() == 0) {
       for (int stage = 0; stage < Shape::stages; ++stage) {
@@ -135,6 +135,7 @@ class WgmmaLayer {
 
   static MOEJIT_DEVICE void multiply_jobs(const Params& params, Shared& shared, Ring ring, int warp) {
     Sums sums = {};
+    if constexpr (!quantizes) ptx::WgmmaSums<Shape::tokens>::clear();
     shared.queue.for_each([&](const Job& job, auto position) {
       multiply(params, shared, ring, job, shared.queue.rows(position), sums, warp);
     });

@@ -7,25 +7,20 @@ namespace moejit::device::ptx {
 
 /// The sums of 16-bit products while wgmma adds to them: two blocks of 64 weight rows by `MostTokens`. They are PTX
 /// registers that only assembly names, since the optimiser is slow over so many operands that live through loops.
+///
+///   declare  first of all in the kernel, where no optimisation can repeat it
+///   clear    once before the first product: ptxas 12.4 serialises wgmma on registers that start undefined
+///   read     after a product's last wait
 template <int MostTokens>
-class WgmmaSums {
- public:
-  /// A kernel calls this first of all, where no optimisation can repeat it.
-  static MOEJIT_DEVICE void declare() { asm volatile(".reg .f32 sum<%0>;" ::"n"(MostTokens)); }
+struct WgmmaSums;
 
-  /// After the last wait.
-  template <int First = 0>
-  MOEJIT_DEVICE void read(float (&sums)[2][MostTokens / 2]) const {
-    float* to = &sums[First / (MostTokens / 2)][First % (MostTokens / 2)];
-    asm volatile(
-        "mov.f32 %0, sum%8; mov.f32 %1, sum%9; mov.f32 %2, sum%10; mov.f32 %3, sum%11;\n"
-        "mov.f32 %4, sum%12; mov.f32 %5, sum%13; mov.f32 %6, sum%14; mov.f32 %7, sum%15;"
-        : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]), "=f"(to[4]), "=f"(to[5]), "=f"(to[6]), "=f"(to[7])
-        : "n"(First), "n"(First + 1), "n"(First + 2), "n"(First + 3), "n"(First + 4), "n"(First + 5), "n"(First + 6),
-          "n"(First + 7));
-    if constexpr (First + 8 < MostTokens) read<First + 8>(sums);
-  }
-};
+#define MOEJIT_DEFINE_WGMMA_SUMS(most_tokens, clear_text, read_text, ...)                                         \
+  template <>                                                                                                     \
+  struct moejit::device::ptx::WgmmaSums<most_tokens> {                                                            \
+    static MOEJIT_DEVICE void declare() { asm volatile(".reg .f32 sum<" #most_tokens ">;"); }                     \
+    static MOEJIT_DEVICE void clear() { asm volatile(clear_text); }                                               \
+    MOEJIT_DEVICE void read(float (&sums)[2][(most_tokens) / 2]) const { asm volatile(read_text : __VA_ARGS__); } \
+  };
 
 // The token count is part of the instruction, with a register list for each, so the generator writes the text: a jump
 // into a stage's instructions for each N. As one statement it compiles in half the time of a loop for each N.

@@ -3,6 +3,7 @@
 
 #include "ptx/thread.hpp"
 
+#define MOEJIT_DEFINE_WGMMA_SUMS(...)
 #define MOEJIT_DEFINE_SHARED_WGMMA(...)
 #define MOEJIT_DEFINE_REGISTER_WGMMA(...)
 #define MOEJIT_DEFINE_BYTE_WGMMA(...)
@@ -27,7 +28,8 @@ MOEJIT_SIMULATED void wgmma_commit();
 template <int MostTokens>
 struct WgmmaSums {
   static void declare() {}
-  WgmmaSums() { __builtin_memset(blocks, 0xFF, sizeof blocks); }  // NaNs, since the registers start undefined
+  static void clear() {}
+  WgmmaSums() { __builtin_memset(blocks, 0xFF, sizeof blocks); }  // NaNs, for what an earlier job left
   void read(float (&sums)[2][MostTokens / 2]) const { __builtin_memcpy(sums, blocks, sizeof blocks); }
   float blocks[2][MostTokens / 2];
 };
