@@ -141,6 +141,8 @@ class Chooser {
       downs.insert(spec_.intermediate <= 512 ? downs.begin() : downs.end(),
                    {32, spec_.weights == WeightFormat::native ? 64 : 128, 2, 8});
     }
+    // The kernels for four tokens serve two as fast, and a plan then has fewer to compile.
+    if (tokens == 2 && spec_.weights == WeightFormat::native) offer({Family::few, 4, ups[0], downs[0]});
     for (const Tile& up : ups) {
       for (const Tile& down : downs) offer({Family::few, tokens, up, down});
     }
