@@ -152,6 +152,8 @@ class JobQueue {
 
  private:
   static constexpr bool paired = Shape::blocks_per_tile == 2;
+  /// Where the running blocks cover several rows of tiles anyway, they go row by row, and so through memory in order.
+  static constexpr int band = larger(up_tiles, down_tiles) <= 32 ? 1 : 12 / Shape::blocks_per_tile;
 
   /// The first block of a pair draws for both. The whole warp waits, since a lone lane would spin instead of sleeping.
   MOEJIT_DEVICE int draw_ticket(const Params& params, int parity) {
@@ -180,8 +182,7 @@ class JobQueue {
     if (ticket >= row_tiles * (up_tiles + down_tiles)) return {{}, JobKind::stop, {}};
     const bool up = down_tiles == 0 || ticket < row_tiles * up_tiles;
     const int index = up ? ticket : ticket - row_tiles * up_tiles;
-    const TilePosition position =
-        tile_position<12 / Shape::blocks_per_tile>(index, row_tiles, up ? up_tiles : down_tiles);
+    const TilePosition position = tile_position<band>(index, row_tiles, up ? up_tiles : down_tiles);
     return {share_of(params.scratch.tiles[position.row_tile]), up ? JobKind::up : JobKind::down, position};
   }
 
