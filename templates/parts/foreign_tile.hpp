@@ -90,8 +90,6 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
     }
   }
 
-  MOEJIT_DEVICE void use_terms_in(const MarlinTile& /*itself*/, int /*first_k*/) {}
-
   template <class S>
   MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
     const auto lane = static_cast<u32>(lane_index());
@@ -207,7 +205,7 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
   /// In K's own order a lane needs one byte of every word, so it has to load them all.
   static constexpr bool permutes_k = MayPermute && bits == 4;
   /// How much of K one call of `copy_terms` serves.
-  static constexpr int terms_depth = Window > 0 ? window* Base::group_size : Depth;
+  static constexpr int terms_depth = Base::group_size * window;
   SharedTile<Rows, 8 * chunks> codes;
 
   template <int Threads, class S>
@@ -221,7 +219,7 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
                             exists(weight_tile, i / chunks, first_k + i % chunks * 128 / bits), policy);
     });
     copy_terms<Threads>(args.group_terms, expert, weight_tile, first_k, policy);
-    if (ptx::thread_index() % Threads == 0) use_terms_in(*this, first_k);
+    if (ptx::thread_index() % Threads == 0) first_k_ = first_k;
   }
 
   template <int Threads>
@@ -238,18 +236,14 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
         [&](u32 i) { zeros_.copy(i, zeros, first_group, rows * bits / 8); });
   }
 
-  /// One thread calls it.
-  MOEJIT_DEVICE void use_terms_in(const Wna16Tile& holder, int first_k) {
-    place_ = {static_cast<int>(ptx::shared_address(&holder) - ptx::shared_address(this)),
-              static_cast<u32>(first_k / Base::group_size)};
-  }
-
   template <class S>
   MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
+    load(a, first_row, first_k, term, *this, first_k_);
+  }
+
+  /// For a tile that starts at `tile_k`, and whose terms are in `holder`.
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term, const Wna16Tile& holder, u32 tile_k) {
     const auto lane = static_cast<u32>(lane_index());
-    const Place place = place_;
-    const auto& holder = *reinterpret_cast<const Wna16Tile*>(reinterpret_cast<const u8*>(this) +
-                                                             (Window > 0 ? place.bytes_to_holder : 0));
     u32 words[4];
     if constexpr (permutes_k)
       ptx::load_matrices<false>(words, codes.at(first_row + lane % 16, first_k / 32 + lane / 16));
@@ -269,7 +263,7 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
             reinterpret_cast<const u16*>(chunk_at(first_k / 16 + k / 16))[k / 8 % 2 * 4 + lane % 4], 0, 0x1100);
       }
       // A tile starts at a multiple of its groups; saying so lets the compiler drop what does not vary.
-      u32 group = place.first_group / tile_groups * tile_groups + Base::tile_group(first_k, k) % tile_groups;
+      u32 group = tile_k / (Base::group_size * tile_groups) * tile_groups + Base::tile_group(first_k, k) % tile_groups;
       if (groups % tile_groups != 0) group = smaller<u32>(group, groups - 1);
       u32 zeros = 0;
       if constexpr (Layer::zero_points) zeros = P::spread(holder.zeros_.at(row * bits / 8, group) >> row * bits % 8, 0);
@@ -286,16 +280,12 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
     return (G::columns % Rows == 0 || weight_tile * Rows + row < G::columns) && (G::depth % Depth == 0 || k < G::depth);
   }
 
-  struct alignas(8) Place {
-    int bytes_to_holder;
-    u32 first_group;
-  };
   using Scales = TermRuns<u16, Rows, groups, window>;
   using Zeros = TermRuns<u8, Layer::zero_points ? Rows * bits / 8 : 1, groups, window>;
 
   Scales scales_;
   Zeros zeros_;
-  Place place_;
+  u32 first_k_;
 };
 
 /// With `MayPermute`, the reader can load its tokens in another order of K.

@@ -13,6 +13,9 @@ class WeightFeed {
   static constexpr bool foreign = Layer::weight_layout != WeightLayout::own;
   /// L2 fetches 256 bytes of a row for several steps. Once it is full, lines to be evicted first do not last so long.
   static constexpr bool returns_to_lines = Layer::weight_layout == WeightLayout::wna16;
+  /// A step takes 128 bytes of each row, and DRAM delivers more where it is asked for two such lines at once.
+  static constexpr bool pairs_steps =
+      !is_packed(Layer::weights) && !Layer::transposed && Shape::blocks_per_tile == 1 && Shape::stages > 3;
   static constexpr bool copies_terms = foreign || Up::block_scaled;
 
  public:
@@ -32,9 +35,6 @@ class WeightFeed {
 
   template <class Ring>
   static MOEJIT_DEVICE void run(const Args& args, const TensorMaps& maps, Queue& queue, Ring ring, int output_stages) {
-    // Terms may serve several steps, so they take the stages' room for them in turns of their own. No more of them
-    // than there are stages can be in use.
-    RingPosition<Shape::stages> holder{Shape::stages - 1};
     queue.for_each([&](const Job& job, auto /*position*/) {
       WeightOrigin origin;
       const float* block_scales = nullptr;
@@ -58,16 +58,15 @@ class WeightFeed {
       MOEJIT_NO_UNROLL
       for (int step = 0; step < steps; ++step, ring.position.advance()) {
         if (step == larger(steps - Shape::stages, 0) && ptx::elect_one()) queue.ask_for_next();
+        if (pairs_steps && job.tile.is_only_tile != 0 && step % 2 == 0 && step + 1 < steps)
+          ring.wait_until_next_is_empty();
         auto& stage = ring.wait_until_empty();
         const int k = step * Shape::depth;
         if (ptx::elect_one()) stage.weights.fetch(origin, k, ring.filling());
         if constexpr (foreign) {
-          const bool fetches = k % stage.weights.terms_depth == 0;
-          if (fetches) holder.advance();
-          auto& terms = ring.stages[holder.index].weights;
-          if (lane_index() == 0) stage.weights.use_terms_in(terms, k);
-          if (fetches)
-            terms.template copy_terms<32>(args.group_terms, origin.matrix, job.position.weight_tile, k, origin.policy);
+          auto& holder = ring.holder_of_terms(k);
+          if (k % holder.terms_depth == 0)
+            holder.template copy_terms<32>(args.group_terms, origin.matrix, job.position.weight_tile, k, origin.policy);
         } else if constexpr (Up::block_scaled) {
           if (lane_index() < Shape::rows / 64)
             ptx::copy_word_async(&stage.block_scales[0][0] + lane_index(), block_scales + step, step < blocks);

@@ -171,10 +171,11 @@ struct DecodedForm {
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       Stage& stage = ring.wait_until_full(pass.gathered);
+      const auto load = loader(ring, stage.weights, step * Shape::depth);
       const auto start = [&](int buffer, int slice, int term) {
         u32(&fragments)[2][4][4] = buffers[buffer];
-        stage.weights.template load<void>(fragments[0], 32 * pass.warp, 64 * slice, term);
-        stage.weights.template load<void>(fragments[1], 32 * pass.warp + 16, 64 * slice, term);
+        load(fragments[0], 32 * pass.warp, 64 * slice, term);
+        load(fragments[1], 32 * pass.warp + 16, 64 * slice, term);
         ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
             running, fragments, tokens + (ring.descriptor_offset() + slice * u32{sizeof stage.tokens[0] / 16}),
             step + slice + term > 0, pass.units);
@@ -199,6 +200,16 @@ struct DecodedForm {
       ring.release(previous);
     }
     running.read(sums);
+  }
+
+ private:
+  template <class Ring>
+  static MOEJIT_DEVICE auto loader(Ring& ring, Weights& weights, u32 k) {
+    if constexpr (Layer::weight_layout == WeightLayout::wna16) {
+      return [&weights, &holder = ring.holder_of_terms(k), k](auto&&... place) { weights.load(place..., holder, k); };
+    } else {
+      return [&weights](auto&&... place) { weights.template load<void>(place...); };
+    }
   }
 };
 
