@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from typing_extensions import Self, Unpack
 
 from moejit._arguments import CallTensors, LayerArguments, describe
@@ -16,6 +18,7 @@ _layer_out = ops.layer_out.default
 # Without their Python wrappers, which only the compiler needs
 _bare_layer = _layer.op
 _bare_plain_layer = ops.plain_layer.default.op
+_untraced_call = Module.__call__
 
 _FP32_SUFFIXES = ("_scale", "_scales", "smoothing", "selection_bias")
 _NO_BACKWARD = "moejit is for inference and has no gradients; train with another implementation"
@@ -59,7 +62,7 @@ def _run(x: Tensor, tensors: list[Tensor], signature: str, outputs: list[Tensor]
     return outputs[0]
 
 
-class MoeLayer(torch.nn.Module):
+class MoeLayer(Module):
     """Routing, the experts and their sum, on weights that stay where they are.
 
         layer = moejit.MoeLayer(w13, w2, top_k=8)  # [E, 2I, H] with the gate first, and [E, H, I]
@@ -96,6 +99,21 @@ class MoeLayer(torch.nn.Module):
         finally:
             for name, dtype in exact.items():
                 self._buffers[name] = self._buffers[name].view(dtype)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Tensor:
+        """Module's own takes over a microsecond to find that no hook, tracer or compiler wants to see the call."""
+        state = self.__dict__
+        if (
+            keywords
+            or state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or _global_forward_hooks
+            or _global_forward_pre_hooks
+            or "_compiled_call_impl" in state
+            or Module.__call__ is not _untraced_call
+        ):
+            return super().__call__(*args, **keywords)
+        return self.forward(*args)
 
     def forward(self, x: Tensor, logits: Tensor | None = None, **tensors: Unpack[CallTensors]) -> Tensor:
         """Runs `x` [T, H] on the current stream, and returns `out` or a new tensor like `x`.

@@ -194,6 +194,42 @@ def test_an_exported_layer_holds_its_signature():
     assert "gate_up,down,top_k=2" in program.graph_module.code
 
 
+@pytest.mark.parametrize("when", ["forward_hook", "forward_pre_hook"])
+def test_hooks_see_a_call(when):
+    x, gate_up, down, *_ = on("meta", *random_experts())
+    layer, seen = moejit.MoeLayer(gate_up, down, top_k=TOP_K), []
+    for register in (getattr(layer, f"register_{when}"), getattr(torch.nn.modules.module, f"register_module_{when}")):
+        with register(lambda module, inputs, *output: seen.append((module, len(inputs)))):
+            layer(x, x.new_empty(TOKENS, EXPERTS))
+    assert seen == [(layer, 2)] * 2
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_compiler_sees_a_plain_call(in_place):
+    torch.compiler.reset()
+    x, gate_up, down, *_ = on("meta", *random_experts())
+    layer, graphs = moejit.MoeLayer(gate_up, down, top_k=TOP_K), []
+    options = {"fullgraph": True, "backend": lambda graph, inputs: graphs.append(graph) or graph}
+    if in_place:
+        layer.compile(**options)
+    (layer if in_place else torch.compile(lambda *inputs: layer(*inputs), **options))(x, x.new_empty(TOKENS, EXPERTS))
+    assert ["moejit.layer" in graph.code for graph in graphs] == [True]
+
+
+def test_a_tracer_may_keep_the_layer_whole():
+    class Tracer(torch.fx.Tracer):
+        def is_leaf_module(self, module, name):
+            return True
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x, logits):
+            return self[0](x, logits)
+
+    _, gate_up, down, *_ = random_experts()
+    graph = Tracer().trace(Model(moejit.MoeLayer(gate_up, down, top_k=TOP_K)))
+    assert [node.op for node in graph.nodes].count("call_module") == 1
+
+
 def test_a_layer_shares_its_weights():
     _, gate_up, down, *_ = random_experts()
     state = moejit.MoeLayer(torch.nn.Parameter(gate_up), down, top_k=TOP_K, down_bias=None).state_dict()
