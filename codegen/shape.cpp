@@ -11,36 +11,29 @@ namespace {
 constexpr int staging_bytes = 1024;
 constexpr int sorted_row_bytes = 8;
 constexpr int most_jobs = 4;
+/// The groups whose terms the wgmma kernel fetches at once from each of wna16's rows. Eight would cost it a stage.
+constexpr int term_window = 4;
 
 int aligned(int bytes, int unit = 16) { return ceil_div(bytes, unit) * unit; }
 
-/// The weights of a row that share a scale.
-int group_depth(const Spec& spec) {
-  const int depth = packing_of(spec).group_depth();
-  return depth > 0 ? depth : spec.hidden;
-}
-
-/// The groups whose terms the wgmma kernel fetches at once from each of wna16's rows. Eight may cost it a stage, which
-/// pays where every row's are in a cache line of their own.
-int term_window(const Spec& spec) { return spec.hidden / group_depth(spec) > 32 ? 8 : 4; }
-
-/// `window` is the fewest groups whose terms a wna16 tile holds.
+/// `window` is the fewest groups whose terms a wna16 tile holds, where it shares them with the next tiles.
 int tile_bytes(const Spec& spec, const Tile& tile, int window = 0) {
   if (spec.weight_layout == WeightLayout::own) return static_cast<int>(weight_bytes(spec, {1, tile.rows, tile.depth}));
   const device::Packing packing = packing_of(spec);
-  const int bits = packing.code_bits();
-  const int all_groups = spec.hidden / group_depth(spec);
-  const int groups = all_groups > 1 ? ceil_div(tile.depth, group_depth(spec)) : 1;
-  const int zero_bytes = spec.zero_points ? tile.rows * bits / 8 : 0;
+  const int code_bytes = tile.rows * tile.depth * packing.code_bits() / 8;
+  const int all_groups = packing.group_depth() > 0 ? spec.hidden / packing.group_depth() : 1;
+  const int groups = all_groups > 1 ? ceil_div(tile.depth, packing.group_depth()) : 1;
+  const int zero_bytes = spec.zero_points ? tile.rows * packing.code_bits() / 8 : 0;
+  if (spec.weight_layout == WeightLayout::marlin) {
+    constexpr int unused_zeros_bytes = 16;
+    constexpr int origin_bytes = 48;
+    return code_bytes + groups * (packing.scale_bytes() * tile.rows + zero_bytes + unused_zeros_bytes) + origin_bytes;
+  }
   const auto run_bytes = [&](int per_word) {
     return 4 * device::words_of_run(all_groups > 1 ? std::max(window, groups) : 1, all_groups, per_word);
   };
-  const int term_bytes = spec.weight_layout == WeightLayout::marlin
-                             ? groups * (packing.scale_bytes() * tile.rows + zero_bytes)
-                             : tile.rows * run_bytes(2) + zero_bytes * run_bytes(4);
-  constexpr int unused_zeros_bytes = 16;
-  constexpr int origin_bytes = 48;
-  return tile.rows * tile.depth * bits / 8 + term_bytes + groups * unused_zeros_bytes + origin_bytes;
+  const int place_bytes = window > 0 ? 0 : 4;
+  return aligned(code_bytes + tile.rows * run_bytes(2) + zero_bytes * run_bytes(4) + place_bytes);
 }
 
 /// Of the mma.sync kernels. `row_scales` says whether a stage holds the scales that cover whole rows.
@@ -103,7 +96,7 @@ int wgmma_slices(const Spec& spec, const Config& config) { return config.up.dept
 int wgmma_bytes(const Spec& spec, const Config& config, int jobs) {
   const Tile& tile = config.up;
   const int scale_bytes = is_bytewise(spec) ? 4 * (aligned(config.tokens, 64) + tile.rows / 64) : 0;
-  const int ring_bytes = tile.stages * aligned(tile_bytes(spec, tile, term_window(spec)) +
+  const int ring_bytes = tile.stages * aligned(tile_bytes(spec, tile, term_window) +
                                                    128 * wgmma_slices(spec, config) * config.tokens + scale_bytes,
                                                1024);
   const int bytes = ring_bytes + tile.warps * staging_bytes + 24 * tile.stages + (is_bytewise(spec) ? 640 : 64) +
@@ -122,7 +115,7 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
                                                  {"blocks_per_tile", blocks_per_tile(config)},
                                                  {"tile_unit", tile_unit(spec, config)},
                                                  {"slices", wgmma_slices(spec, config)},
-                                                 {"term_window", term_window(spec)},
+                                                 {"term_window", term_window},
                                                  {"box_rows", token_box_rows(config)},
                                                  {"resident_blocks", shape.resident_blocks},
                                                  {"copies_input", copies_input(spec, config)}});

@@ -231,9 +231,11 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
     constexpr int unrolled = Window > 0 ? 4 : Scales::copies;
     Base::template share<Threads, Scales::copies, unrolled>(
         [&](u32 i) { scales_.copy(i, all.scales + first_row * groups, first_group, rows); });
-    const u8* zeros = static_cast<const u8*>(all.zeros) + first_row * bits / 8 * groups;
-    Base::template share<Threads, Layer::zero_points ? Zeros::copies : 0, unrolled>(
-        [&](u32 i) { zeros_.copy(i, zeros, first_group, rows * bits / 8); });
+    if constexpr (Layer::zero_points) {
+      const u8* zeros = static_cast<const u8*>(all.zeros) + first_row * bits / 8 * groups;
+      Base::template share<Threads, Zeros::copies, unrolled>(
+          [&](u32 i) { zeros_.copy(i, zeros, first_group, rows * bits / 8); });
+    }
   }
 
   template <class S>
@@ -280,12 +282,15 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
     return (G::columns % Rows == 0 || weight_tile * Rows + row < G::columns) && (G::depth % Depth == 0 || k < G::depth);
   }
 
+  template <int>
+  struct Absent {};
   using Scales = TermRuns<u16, Rows, groups, window>;
-  using Zeros = TermRuns<u8, Layer::zero_points ? Rows * bits / 8 : 1, groups, window>;
+  using Zeros = TermRuns<u8, Rows * bits / 8, groups, window>;
 
   Scales scales_;
-  Zeros zeros_;
-  u32 first_k_;
+  // One more byte could cost a kilobyte a stage, and so a stage.
+  [[no_unique_address]] OneOf<Layer::zero_points, Zeros, Absent<0>> zeros_;
+  [[no_unique_address]] OneOf<Window == 0, u32, Absent<1>> first_k_;
 };
 
 /// With `MayPermute`, the reader can load its tokens in another order of K.
