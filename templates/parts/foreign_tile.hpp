@@ -219,7 +219,7 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
                             exists(weight_tile, i / chunks, first_k + i % chunks * 128 / bits), policy);
     });
     copy_terms<Threads>(args.group_terms, expert, weight_tile, first_k, policy);
-    if (ptx::thread_index() % Threads == 0) first_k_ = first_k;
+    if (ptx::thread_index() % Threads == 0) words_[own_k] = first_k;
   }
 
   template <int Threads>
@@ -230,17 +230,17 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
     // A lone warp has no registers for the addresses of so many copies.
     constexpr int unrolled = Window > 0 ? 4 : Scales::copies;
     Base::template share<Threads, Scales::copies, unrolled>(
-        [&](u32 i) { scales_.copy(i, all.scales + first_row * groups, first_group, rows); });
+        [&](u32 i) { Scales::copy(words_, i, all.scales + first_row * groups, first_group, rows); });
     if constexpr (Layer::zero_points) {
       const u8* zeros = static_cast<const u8*>(all.zeros) + first_row * bits / 8 * groups;
       Base::template share<Threads, Zeros::copies, unrolled>(
-          [&](u32 i) { zeros_.copy(i, zeros, first_group, rows * bits / 8); });
+          [&](u32 i) { Zeros::copy(words_ + first_zero, i, zeros, first_group, rows * bits / 8); });
     }
   }
 
   template <class S>
   MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
-    load(a, first_row, first_k, term, *this, first_k_);
+    load(a, first_row, first_k, term, *this, words_[own_k]);
   }
 
   /// For a tile that starts at `tile_k`, and whose terms are in `holder`.
@@ -268,8 +268,9 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
       u32 group = tile_k / (Base::group_size * tile_groups) * tile_groups + Base::tile_group(first_k, k) % tile_groups;
       if (groups % tile_groups != 0) group = smaller<u32>(group, groups - 1);
       u32 zeros = 0;
-      if constexpr (Layer::zero_points) zeros = P::spread(holder.zeros_.at(row * bits / 8, group) >> row * bits % 8, 0);
-      const u32 scales = P::spread(holder.scales_.at(row, group), 0);
+      if constexpr (Layer::zero_points)
+        zeros = P::spread(Zeros::at(holder.words_ + first_zero, row * bits / 8, group) >> row * bits % 8, 0);
+      const u32 scales = P::spread(Scales::at(holder.words_, row, group), 0);
       a[i / 4][i % 4] = !permutes_k ? Base::template dequantize<0x00F0000F>(pair, zeros, scales, term)
                         : i % 4 < 2 ? Base::template dequantize<0x000F000F>(pair, zeros, scales, term)
                                     : Base::template dequantize<0x00F000F0>(pair, zeros, scales, term);
@@ -282,15 +283,14 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
     return (G::columns % Rows == 0 || weight_tile * Rows + row < G::columns) && (G::depth % Depth == 0 || k < G::depth);
   }
 
-  template <int>
-  struct Absent {};
   using Scales = TermRuns<u16, Rows, groups, window>;
   using Zeros = TermRuns<u8, Rows * bits / 8, groups, window>;
 
-  Scales scales_;
-  // One more byte could cost a kilobyte a stage, and so a stage.
-  [[no_unique_address]] OneOf<Layer::zero_points, Zeros, Absent<0>> zeros_;
-  [[no_unique_address]] OneOf<Window == 0, u32, Absent<1>> first_k_;
+  static constexpr int first_zero = Scales::copies;
+  static constexpr int own_k = first_zero + (Layer::zero_points ? Zeros::copies : 0);
+
+  /// The scales, any zeros, and without a `Window` the tile's place in K. A spare word could cost a stage.
+  u32 words_[own_k + (Window == 0 ? 1 : 0)];
 };
 
 /// With `MayPermute`, the reader can load its tokens in another order of K.
