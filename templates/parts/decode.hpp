@@ -54,11 +54,18 @@ struct Pairs {
     return Byte == Type::e4m3 ? from_e4m3(bytes) : from_int8(ptx::permute_bytes(bytes, 0, 0x1100));
   }
 
+  /// The last fragment's magnitudes, from bits 10, 11 and 13. Subtracting bit 12 wraps unless bit 13 is set.
+  static MOEJIT_DEVICE u32 last_e2m1(u32 word) {
+#if MOEJIT_SM90_PTX
+    return ptx::smaller_of_halves_and_sums(word & both(0x2C00), both(0xF000)) >> 4;
+#else
+    return ptx::mask_or(word >> 5, both(0x100), word >> 4 & both(0xC0));
+#endif
+  }
+
   /// Fragment `index` of a packed word, times 2^(1 - bias). Packing::code_bit says where its bits are.
   static MOEJIT_DEVICE u32 from_e2m1(u32 word, int index) {
-    const u32 placed =
-        index < 3 ? word << 3 * index & both(0x81C0)
-                  : ptx::mask_or(word << 1, signs, ptx::mask_or(word >> 5, both(0x100), word >> 4 & both(0xC0)));
+    const u32 placed = index < 3 ? word << 3 * index & both(0x81C0) : ptx::mask_or(word << 1, signs, last_e2m1(word));
     return bf16 ? placed : ptx::mask_or(placed << 3, both(0xE00), placed & signs);
   }
 };

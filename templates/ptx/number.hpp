@@ -64,6 +64,13 @@ MOEJIT_DEVICE u32 mask_or(u32 a, u32 mask, u32 b) {
   return result;
 }
 
+/// For each unsigned half, the smaller of `a` and the wrapped sum `a + b`. It is one instruction on sm_90.
+MOEJIT_DEVICE u32 smaller_of_halves_and_sums(u32 a, u32 b) {
+  u32 result;
+  asm("{\n.reg .b32 sums;\nadd.u16x2 sums, %1, %2;\nmin.u16x2 %0, sums, %1;\n}" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
 /// Byte i of the result is the byte of b:a that nibble i of `selector` numbers, from 0 to 7. Adding 8 to a nibble gives
 /// that byte's sign in all 8 bits.
 MOEJIT_DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) {

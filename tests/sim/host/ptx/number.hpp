@@ -34,6 +34,10 @@ u32 clamp_pairs(u32 a, u32 limit) {
 }
 
 inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+inline u32 smaller_of_halves_and_sums(u32 a, u32 b) {
+  const auto half = [](u16 x, u16 y) -> u32 { return static_cast<u16>(x + y) < x ? static_cast<u16>(x + y) : x; };
+  return half(a, b) | half(a >> 16, b >> 16) << 16;
+}
 MOEJIT_SIMULATED u32 permute_bytes(u32 a, u32 b, u32 selector);
 template <int Half>
 u32 both_halves(u32 pair) {
