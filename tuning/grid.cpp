@@ -20,12 +20,8 @@ constexpr int token_step = 16;
 constexpr int most_tile_tokens = 256;
 constexpr int most_stages = 16;
 
-bool is_legal(const Grid& grid, const Config& config) {
-  return !codegen::why_illegal(grid.spec, grid.target, config, grid.tokens);
-}
-
 ConfigList legal_only(const Grid& grid, ConfigList configs) {
-  std::erase_if(configs, [&](const Config& config) { return !is_legal(grid, config); });
+  std::erase_if(configs, [&](const Config& config) { return !grid.admits(config); });
   return configs;
 }
 
@@ -82,7 +78,7 @@ void add_deepest(ConfigList& configs, const Grid& grid, Config config, int rows)
   int blocks = 0;
   for (int stages = most_stages; stages > 1; --stages) {
     config = with_tile(config, {rows, config.up.depth, stages, rows / 32});
-    if (!is_legal(grid, config)) continue;
+    if (!grid.admits(config)) continue;
     const int resident = codegen::resident_wgmma_blocks(grid.spec, grid.target, config);
     if (std::exchange(blocks, resident) != resident) configs.push_back(config);
   }
@@ -158,9 +154,11 @@ ConfigList Grid::all_with_one_tile_of(const Config& config) const {
   return legal_only(*this, configs);
 }
 
+bool Grid::admits(const Config& config) const { return !codegen::why_illegal(spec, target, config, tokens); }
+
 std::optional<Config> Grid::fitted(Config config) const {
   if (config.family == Family::few) config.tokens = tokens;
-  return is_legal(*this, config) ? std::optional(config) : std::nullopt;
+  return admits(config) ? std::optional(config) : std::nullopt;
 }
 
 }  // namespace moejit::tuning

@@ -19,6 +19,7 @@ struct Grid {
   [[nodiscard]] std::vector<codegen::Config> all_with_equal_tiles() const;
   /// Every tile in place of each of the config's two.
   [[nodiscard]] std::vector<codegen::Config> all_with_one_tile_of(const codegen::Config& config) const;
+  [[nodiscard]] bool admits(const codegen::Config& config) const;
   /// Another range's config, fitted to this one.
   [[nodiscard]] std::optional<codegen::Config> fitted(codegen::Config config) const;
 };

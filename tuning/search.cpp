@@ -189,7 +189,7 @@ std::vector<Standing> open_standings(const Spec& spec, const codegen::Target& ta
     const int tokens = std::min(record.tokens, most_timed_tokens(spec));
     if (ranges.empty() || ranges.back().tokens() < tokens) {
       const Grid grid{spec, target, tokens};
-      ranges.emplace_back(grid, effort, grid.fitted(record.config));
+      ranges.emplace_back(grid, effort, grid.admits(record.config) ? record.config : grid.fitted(record.config));
     }
   }
   return ranges;
@@ -199,7 +199,7 @@ void resume(std::span<Standing> ranges, std::span<const Outcome> outcomes) {
   for (Outcome outcome : outcomes) {
     // Only a failure is noted inside a range, and it holds for all of it.
     const auto range = std::ranges::lower_bound(ranges, outcome.trial.tokens, {}, &Standing::tokens);
-    if (range == ranges.end() || range->grid().fitted(outcome.trial.config) != outcome.trial.config) continue;
+    if (range == ranges.end() || !range->grid().admits(outcome.trial.config)) continue;
     range->add(std::move(outcome));
   }
 }
