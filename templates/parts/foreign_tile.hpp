@@ -34,7 +34,7 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
   /// Calls `work(i)` for this thread's share of `Count` items.
   template <int Threads, int Count, int Unrolled = Count, class Work>
   static MOEJIT_DEVICE void share(Work work) {
-    MOEJIT_UNROLL_BY(larger(Unrolled, 1))
+    MOEJIT_UNROLL_BY(Unrolled)
     for (int first = 0; first < Count; first += Threads) {
       const u32 i = static_cast<u32>(first) + static_cast<u32>(ptx::thread_index()) % Threads;
       if (Count % Threads == 0 || static_cast<int>(i) < Count) work(i);
@@ -69,6 +69,7 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
   static_assert(Rows % 64 == 0);
 
  public:
+  /// Each step fetches its own terms, so a stage is always the holder of those that it reads.
   static constexpr int terms_depth = Depth;
   Chunk codes[Depth / 16][Rows * bits / 8];
 
