@@ -6,6 +6,10 @@
 
 namespace moejit::device {
 
+/// Which half of a pair of scales serves a pair of weights. Where it is only one, the work on the scales is done for
+/// two pairs of weights at once, and picking the half costs no instruction.
+enum Serving { low_half, high_half, each_its_own };
+
 template <Type T>
 struct Pairs {
   static constexpr bool bf16 = T == Type::bf16;
@@ -22,7 +26,7 @@ struct Pairs {
   static MOEJIT_DEVICE u32 add(u32 a, u32 b) { return ptx::fma_pairs<T>(a, power_of_two(0), b); }
   /// Half `which` of a pair, twice. A `which` that is no constant becomes a branch, so shift the pair instead.
   static MOEJIT_DEVICE u32 spread(u32 pair, int which) {
-    return which == 0 ? ptx::both_halves<0>(pair) : ptx::both_halves<1>(pair);
+    return which == each_its_own ? pair : which == 0 ? ptx::both_halves<0>(pair) : ptx::both_halves<1>(pair);
   }
 
   /// From bytes 0 and `Second`, times 2^(7 - bias).
@@ -36,11 +40,10 @@ struct Pairs {
   /// From the low two bytes.
   static MOEJIT_DEVICE u32 from_e4m3(u32 bytes) { return multiply(tiny_from_e4m3<1>(bytes), power_of_two(bias - 7)); }
 
-  /// Byte `which`, twice.
-  static MOEJIT_DEVICE u32 from_e8m0(u32 bytes, u32 which) {
-    const u32 as_bf16 = ptx::permute_bytes(bytes, 0, 0x4040 + 0x101 * which) << 7;
-    const float scale = ptx::bits_float(as_bf16 << 16);
-    return bf16 ? as_bf16 : ptx::pack<T>(scale, scale);
+  /// From a byte in each half.
+  static MOEJIT_DEVICE u32 from_e8m0(u32 halves) {
+    const u32 as_bf16 = halves << 7;
+    return bf16 ? as_bf16 : ptx::pack<T>(element_of<Type::bf16>(as_bf16, 0), element_of<Type::bf16>(as_bf16, 1));
   }
 
   /// From the low byte of each half: (base + low 7 bits) - (base + 128 x sign bit).
@@ -88,6 +91,10 @@ struct GroupScale {
                                           scales[1] - element_of<Layer::dtype>(high, 1))};
   }
 
+  [[nodiscard]] MOEJIT_DEVICE GroupScale spread(int which) const {
+    return {P::spread(high, which), split ? P::spread(low, which) : 0};
+  }
+
   /// Term 1 is what rounding term 0 lost.
   [[nodiscard]] MOEJIT_DEVICE u32 times(u32 value, int term) const {
     const u32 small = split ? P::multiply(value, low) : P::signs;
@@ -105,42 +112,44 @@ constexpr int terms_of = [] {
   return packing_of<Layer>.is_integer() && Layer::dtype == Type::bf16 && activates && columns < 512 ? 2 : 1;
 }();
 
-/// The pair of weights whose unsigned codes lie under `Mask`: each half's first byte, or its low or high four bits.
-/// `zeros` has an unsigned zero point in each half, and `scales` a scale.
-template <class Layer, u32 Mask>
-MOEJIT_DEVICE u32 integer_weights(u32 codes, u32 zeros, u32 scales, int term) {
+/// A pair of weights from unsigned codes. Each half of `scales` has a scale, and that half of `Masks` says where the
+/// codes that it serves lie in theirs: in the first byte, or its low or high four bits. Each half of `zeros` has the
+/// unsigned zero point of one weight.
+template <class Layer, u32 Masks>
+MOEJIT_DEVICE u32 integer_weights(u32 codes, u32 zeros, u32 scales, int term, int serving = each_its_own) {
   using P = Pairs<Layer::dtype>;
   constexpr int bits = packing_of<Layer>.code_bits();
   // A high code counts sixteenfold.
-  constexpr auto evened = [](int exponent) {
-    return P::power_of_two(exponent) - (~Mask & 0x10001) * (4 << P::mantissa_bits);
+  constexpr auto evened = [](int exponent, u32 masks) {
+    return P::power_of_two(exponent) - (~masks & 0x10001) * (4 << P::mantissa_bits);
   };
+  const u32 mask = serving == each_its_own ? Masks : P::both(Masks >> 16 * serving & 0xFFFF);
   const GroupScale<Layer> scale = GroupScale<Layer>::of(scales);
   const u32 negated_zeros =
-      ((Layer::zero_points ? zeros : P::both(1 << (bits - 1))) * (bits == 4 ? 0x11 : 1) & Mask) | P::signs;
+      ((Layer::zero_points ? zeros : P::both(1 << (bits - 1))) * (bits == 4 ? 0x11 : 1) & mask) | P::signs;
   if constexpr (!P::bf16) {
-    const u32 value = ptx::fma_pairs<Layer::dtype>(ptx::mask_or(codes, Mask, P::integer_base), evened(0),
-                                                   negated_zeros | evened(P::mantissa_bits));
-    return scale.times(value, term);
+    const u32 value = ptx::fma_pairs<Layer::dtype>(ptx::mask_or(codes, mask, P::integer_base), evened(0, mask),
+                                                   negated_zeros | evened(P::mantissa_bits, mask));
+    return scale.spread(serving).times(value, term);
   } else {
     // As it stands, the byte is a bf16 that counts in steps of 2^-133.
-    constexpr u32 lift = evened(133 - decoding_shift<Layer>);
-    const GroupScale<Layer> lifted{P::multiply(scale.high, lift), P::multiply(scale.low, lift)};
+    constexpr u32 lift = evened(133 - decoding_shift<Layer>, Masks);
+    const auto lifted = GroupScale<Layer>{P::multiply(scale.high, lift), P::multiply(scale.low, lift)}.spread(serving);
     if (Layer::zero_points || GroupScale<Layer>::split || terms_of<Layer> != 1)
-      return lifted.times(P::add(codes & Mask, negated_zeros), term);
+      return lifted.times(P::add(codes & mask, negated_zeros), term);
     // The middle code times a scale is exact, so one FMA does it all.
-    return ptx::fma_pairs<Layer::dtype>(
-        codes & Mask, lifted.high,
-        P::multiply(scale.high, P::power_of_two(bits - 1 - decoding_shift<Layer>) | P::signs));
+    const u32 offset = P::multiply(scale.high, P::power_of_two(bits - 1 - decoding_shift<Layer>) | P::signs);
+    return ptx::fma_pairs<Layer::dtype>(codes & mask, lifted.high, P::spread(offset, serving));
   }
 }
 
 /// A pair of mxfp4 weights, from what `from_e2m1` and `from_e8m0` give.
 template <class Layer>
-MOEJIT_DEVICE u32 mxfp4_weights(u32 tiny, u32 scales) {
+MOEJIT_DEVICE u32 mxfp4_weights(u32 tiny, u32 scales, int serving = each_its_own) {
   using P = Pairs<Layer::dtype>;
   constexpr u32 lift = P::power_of_two(P::bias - 1 - decoding_shift<Layer>);
-  return P::bf16 ? P::multiply(tiny, P::multiply(scales, lift)) : P::multiply(P::multiply(tiny, lift), scales);
+  return P::multiply(P::bf16 ? tiny : P::multiply(tiny, lift),
+                     P::spread(P::bf16 ? P::multiply(scales, lift) : scales, serving));
 }
 
 /// One unit of a packed matrix, in shared memory.
@@ -163,8 +172,7 @@ class PackedUnit {
       const int step = i / 4;
       const int group = step * groups / 4;
       const u32 zero = P::both(static_cast<u8>(zeros >> 8 * (2 * group + i % 2)));
-      a[step][i % 4] =
-          weights_of(codes, step, i % 4, zero, static_cast<u32>(scales >> 16 * packing.scale_bytes() * group), term);
+      a[step][i % 4] = weights_of(codes, step, i % 4, zero, scales, group, term);
     }
   }
 
@@ -182,21 +190,22 @@ class PackedUnit {
     return *reinterpret_cast<const u64*>(first);
   }
 
-  /// `scales` has those of the lane's two rows. The compiler shares the work on them among the fragments.
-  static MOEJIT_DEVICE u32 weights_of(const Chunk* codes, int step, int fragment, u32 zeros, u32 scales, int term) {
+  /// `all_scales` has those of the lane's two rows, group by group. The compiler shares the work on them among the
+  /// fragments.
+  static MOEJIT_DEVICE u32 weights_of(const Chunk* codes, int step, int fragment, u32 zeros, u64 all_scales, int group,
+                                      int term) {
     const int row = fragment % 2;
+    const auto scales = static_cast<u32>(all_scales >> 16 * packing.scale_bytes() * group);
     const u32 word =
         format == WeightFormat::int8 ? codes[step / 2].pairs[step % 2 * 2 + fragment / 2] : codes[0].pairs[step];
     if constexpr (format == WeightFormat::int8) {
       constexpr u32 unsigning = P::both(128);
-      return integer_weights<Layer, 0x00FF00FF>(word >> 8 * row ^ unsigning, zeros ^ unsigning, P::spread(scales, row),
-                                                term);
+      return integer_weights<Layer, 0x00FF00FF>(word >> 8 * row ^ unsigning, zeros ^ unsigning, scales, term, row);
     } else if constexpr (format == WeightFormat::int4) {
-      const u32 byte = word >> 8 * (fragment / 2);
-      return row == 0 ? integer_weights<Layer, 0x000F000F>(byte, zeros, P::spread(scales, 0), term)
-                      : integer_weights<Layer, 0x00F000F0>(byte, zeros, P::spread(scales, 1), term);
+      return integer_weights<Layer, 0x00F0000F>(word >> 8 * (fragment / 2), zeros, scales, term, row);
     } else if constexpr (format == WeightFormat::mxfp4) {
-      return mxfp4_weights<Layer>(P::from_e2m1(word, fragment), P::from_e8m0(scales, row));
+      const u32 of_both_groups = static_cast<u32>(all_scales) >> 8 * row & P::both(0xFF);
+      return mxfp4_weights<Layer>(P::from_e2m1(word, fragment), P::from_e8m0(of_both_groups), group);
     } else {
       // As much of the codes' missing 2^(bias - 1) as fits beside a scale of 448.
       const u32 lifted = P::multiply(P::from_e4m3(scales), P::power_of_two(P::bias - 8));

@@ -11,6 +11,16 @@
 
 namespace moejit::device {
 
+/// 16 of a tile's rows, as one half of 32. The compiler then sees what the two halves' loads share.
+struct RowBlock {
+  u32 pair;
+  u32 half;
+
+  constexpr RowBlock(u32 pair_index, u32 half_index) : pair(pair_index), half(half_index) {}
+  constexpr RowBlock(u32 first_row) : RowBlock(first_row / 32, first_row / 16 % 2) {}
+  [[nodiscard]] constexpr u32 first_row() const { return 32 * pair + 16 * half; }
+};
+
 template <class G, int Rows, int Depth>
 class ForeignTile : public TileRows<G, Rows, Depth, 16> {
  public:
@@ -41,13 +51,20 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
     }
   }
 
-  /// Each half of `codes` has its code in the first byte, where `Mask` says for 4 bits. Each half of `zeros` has a zero
-  /// point at the bottom, and each half of `scales` is one scale.
+  /// Each half has a zero point at the bottom, and a scale.
+  struct Terms {
+    u32 scales;
+    u32 zeros;
+  };
+
+  /// Each half of `codes` has its code in the first byte, where `Mask` says for 4 bits.
   template <u32 Mask>
-  static MOEJIT_DEVICE u32 dequantize(u32 codes, u32 zeros, u32 scales, int term) {
+  static MOEJIT_DEVICE u32 dequantize(u32 codes, const Terms& found, int term) {
+    constexpr u32 mask = bits == 4 ? Mask : 0x00FF00FF;
+    constexpr Serving serving = Layer::indexed_groups || mask != P::both(mask & 0xFF) ? each_its_own : low_half;
+    const u32 scales = found.scales;
     if constexpr (packing.is_integer()) {
-      return integer_weights < Layer,
-             bits == 4 ? Mask : 0x00FF00FF > (codes, zeros & P::both((1 << bits) - 1), scales, term);
+      return integer_weights<Layer, mask>(codes, found.zeros & P::both((1 << bits) - 1), scales, term, serving);
     } else if constexpr (Layer::weights == WeightFormat::fp8_group) {
       // Here and for nvfp4, vLLM has folded the exponent's correction into its scales.
       return P::multiply(P::template tiny_from_e4m3<2>(codes), scales);
@@ -55,7 +72,8 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
       constexpr int place = Mask & 1 ? 0 : 4;
       const u32 tiny =
           P::from_e2m1(ptx::mask_or(codes << (12 - place), P::signs, codes << (6 - place) & P::both(0x1C0)), 0);
-      return Layer::weights == WeightFormat::mxfp4 ? mxfp4_weights<Layer>(tiny, scales) : P::multiply(tiny, scales);
+      return Layer::weights == WeightFormat::mxfp4 ? mxfp4_weights<Layer>(tiny, scales, serving)
+                                                   : P::multiply(tiny, scales);
     }
   }
 };
@@ -65,7 +83,7 @@ template <class G, int Rows, int Depth>
 class MarlinTile : public ForeignTile<G, Rows, Depth> {
   using Base = ForeignTile<G, Rows, Depth>;
   using Base::bits, Base::groups, Base::tile_groups;
-  using typename Base::Layer, typename Base::P;
+  using typename Base::Layer, typename Base::P, typename Base::Terms;
   static_assert(Rows % 64 == 0);
 
  public:
@@ -92,7 +110,7 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
   }
 
   template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], RowBlock block, u32 first_k, int term) {
     const auto lane = static_cast<u32>(lane_index());
     MOEJIT_UNROLL
     for (u32 step = 0; step < 4; ++step) {
@@ -103,28 +121,22 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
       const u32 k = first_k + 16 * step;
       const u32 group = Base::tile_group(first_k, 16 * step);
       const Words words =
-          reinterpret_cast<const Words*>(codes[k / 16])[first_row / 64 * 64 + 2 * lane + first_row / 32 % 2];
+          reinterpret_cast<const Words*>(codes[k / 16])[block.pair / 2 * 64 + 2 * lane + block.pair % 2];
       MOEJIT_UNROLL
       for (u32 fragment = 0; fragment < 4; ++fragment) {
         const u32 lower = fragment % 2;
         const u32 later = fragment / 2;
-        const u32 block = first_row / 16 % 2;
-        const u32 pair = bits == 4 ? words.of[block] >> 8 * lower : words.of[2 * block + lower] >> 8 * later;
-        const u32 row = first_row + 8 * lower + lane / 4;
+        const u32 pair = bits == 4 ? words.of[block.half] >> 8 * lower : words.of[2 * block.half + lower] >> 8 * later;
+        const u32 row = block.first_row() + 8 * lower + lane / 4;
         const Terms found = Layer::indexed_groups ? indexed_terms(row, k + 8 * later + 2 * (lane % 4))
                                                   : terms_in(scales_[group], zeros_[group], row, groups == 1);
-        a[step][fragment] = later == 0 ? Base::template dequantize<0x000F000F>(pair, found.zeros, found.scales, term)
-                                       : Base::template dequantize<0x00F000F0>(pair, found.zeros, found.scales, term);
+        a[step][fragment] = later == 0 ? Base::template dequantize<0x000F000F>(pair, found, term)
+                                       : Base::template dequantize<0x00F000F0>(pair, found, term);
       }
     }
   }
 
  private:
-  struct Terms {
-    u32 scales;
-    u32 zeros;
-  };
-
   /// From an array of [E, AllLines, N].
   template <int Threads, int AllLines, int Lines, int Chunks>
   static MOEJIT_DEVICE void copy_lines(Chunk (&to)[Lines][Chunks], const void* array, int expert, int weight_tile,
@@ -160,7 +172,8 @@ class MarlinTile : public ForeignTile<G, Rows, Depth> {
 
   /// An nvfp4 scale is the top of an fp16 without its sign.
   static MOEJIT_DEVICE u32 byte_scale(u32 bytes, u32 which) {
-    if constexpr (Layer::weights == WeightFormat::mxfp4) return P::from_e8m0(bytes, which);
+    if constexpr (Layer::weights == WeightFormat::mxfp4)
+      return P::from_e8m0(ptx::permute_bytes(bytes, 0, 0x4040 + 0x101 * which));
     const u32 as_fp16 = P::both(bytes >> 8 * which & 0xFF) << 7;
     const float scale = element_of<Type::fp16>(as_fp16, 0) * 0x1p112F;
     return P::bf16 ? ptx::pack<Type::bf16>(scale, scale) : as_fp16;
@@ -198,7 +211,7 @@ template <class G, int Rows, int Depth, bool MayPermute, int Window>
 class Wna16Tile : public ForeignTile<G, Rows, Depth> {
   using Base = ForeignTile<G, Rows, Depth>;
   using Base::bits, Base::groups, Base::tile_groups;
-  using typename Base::Layer, typename Base::P;
+  using typename Base::Layer, typename Base::P, typename Base::Terms;
   static constexpr u32 chunks = Depth * bits / 128;
   static constexpr int window = groups > 1 ? larger(Window, tile_groups) : 1;
 
@@ -239,22 +252,50 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
     }
   }
 
-  template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
-    load(a, first_row, first_k, term, *this, words_[own_k]);
+  /// Those of a lane's two rows, in each group of 64 of K.
+  struct SpanTerms {
+    Terms of[ceil_div(Base::span, Base::group_size)][2];
+  };
+  /// Whether every other span has the same terms as the one before.
+  static constexpr bool spans_pair_up = groups == 1 || Base::group_size % (2 * Base::span) == 0;
+
+  /// For a tile that starts at `tile_k`, which need not be this one.
+  [[nodiscard]] MOEJIT_DEVICE SpanTerms terms_of_span(RowBlock block, u32 first_k, u32 tile_k) const {
+    SpanTerms found{};
+    MOEJIT_UNROLL
+    for (u32 i = 0; i < sizeof found / sizeof(Terms); ++i) {
+      const u32 row = block.first_row() + i % 2 * 8 + static_cast<u32>(lane_index()) / 4;
+      // A tile starts at a multiple of its groups; saying so lets the compiler drop what does not vary.
+      u32 group = tile_k / (Base::group_size * tile_groups) * tile_groups +
+                  Base::tile_group(first_k, i / 2 * Base::group_size) % tile_groups;
+      if (groups % tile_groups != 0) group = smaller<u32>(group, groups - 1);
+      Terms& terms = found.of[i / 2][i % 2];
+      terms.scales = P::spread(Scales::at(words_, row, group), 0);
+      if constexpr (Layer::zero_points)
+        terms.zeros = P::spread(Zeros::at(words_ + first_zero, row * bits / 8, group) >> row * bits % 8, 0);
+    }
+    return found;
   }
 
-  /// For a tile that starts at `tile_k`, and whose terms are in `holder`.
-  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term, const Wna16Tile& holder, u32 tile_k) {
+  template <class S>
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], RowBlock block, u32 first_k, int term) {
+    load(a, block, first_k, term, terms_of_span(block, first_k, words_[own_k]));
+  }
+
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], RowBlock block, u32 first_k, int term, const SpanTerms& all) {
     const auto lane = static_cast<u32>(lane_index());
     u32 words[4];
     if constexpr (permutes_k)
-      ptx::load_matrices<false>(words, codes.at(first_row + lane % 16, first_k / 32 + lane / 16));
+      ptx::load_matrices<false>(words, codes.at(block.first_row() + lane % 16, first_k / 32 + lane / 16));
     MOEJIT_UNROLL
     for (u32 i = 0; i < 16; ++i) {
-      const u32 row = first_row + i % 2 * 8 + lane / 4;
       const u32 k = i / 2 * 8;
-      const auto chunk_at = [&](u32 chunk) { return codes.at(lane / 4, chunk) + (first_row + i % 2 * 8) * chunks; };
+      // In bytes, the part that depends on the lane is the same in every stage, and costs a step no instruction.
+      const auto chunk_at = [&](u32 chunk) {
+        return reinterpret_cast<const Chunk*>(reinterpret_cast<const u8*>(&codes) +
+                                              16 * codes.index_of(32 * block.pair + lane / 4, chunk)) +
+               (16 * block.half + i % 2 * 8) * chunks;
+      };
       u32 pair = 0;
       if constexpr (permutes_k) {
         pair = words[i / 8 * 2 + i % 2] >> i / 4 % 2 * 8;
@@ -265,16 +306,10 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
         pair = ptx::permute_bytes(
             reinterpret_cast<const u16*>(chunk_at(first_k / 16 + k / 16))[k / 8 % 2 * 4 + lane % 4], 0, 0x1100);
       }
-      // A tile starts at a multiple of its groups; saying so lets the compiler drop what does not vary.
-      u32 group = tile_k / (Base::group_size * tile_groups) * tile_groups + Base::tile_group(first_k, k) % tile_groups;
-      if (groups % tile_groups != 0) group = smaller<u32>(group, groups - 1);
-      u32 zeros = 0;
-      if constexpr (Layer::zero_points)
-        zeros = P::spread(Zeros::at(holder.words_ + first_zero, row * bits / 8, group) >> row * bits % 8, 0);
-      const u32 scales = P::spread(Scales::at(holder.words_, row, group), 0);
-      a[i / 4][i % 4] = !permutes_k ? Base::template dequantize<0x00F0000F>(pair, zeros, scales, term)
-                        : i % 4 < 2 ? Base::template dequantize<0x000F000F>(pair, zeros, scales, term)
-                                    : Base::template dequantize<0x00F000F0>(pair, zeros, scales, term);
+      const Terms& found = all.of[k / Base::group_size][i % 2];
+      a[i / 4][i % 4] = !permutes_k ? Base::template dequantize<0x00F0000F>(pair, found, term)
+                        : i % 4 < 2 ? Base::template dequantize<0x000F000F>(pair, found, term)
+                                    : Base::template dequantize<0x00F000F0>(pair, found, term);
     }
   }
 

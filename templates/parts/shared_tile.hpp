@@ -14,9 +14,11 @@ struct SharedTile {
   static_assert((chunks & (chunks - 1)) == 0);
   Chunk data[Lines * chunks];
 
-  MOEJIT_DEVICE Chunk* at(u32 line, u32 chunk) {
+  MOEJIT_DEVICE Chunk* at(u32 line, u32 chunk) { return &data[index_of(line, chunk)]; }
+
+  static constexpr u32 index_of(u32 line, u32 chunk) {
     const u32 twist = chunks >= 8 ? line % 8 : line * chunks / 8 % chunks;
-    return &data[line * chunks + (chunk ^ twist)];
+    return line * chunks + (chunk ^ twist);
   }
 
   /// The pattern repeats every 8 lines: at(line + more, c) is offset_of(more) bytes past at(line + more % 8, c).

@@ -128,8 +128,8 @@ struct PackedWeights {
   }
 
   template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[4][4], u32 first_row, u32 first_k, int term) {
-    units[first_row / 16][first_k / Packing::depth].decode(a, term);
+  MOEJIT_DEVICE void load(u32 (&a)[4][4], RowBlock block, u32 first_k, int term) {
+    units[2 * block.pair + block.half][first_k / Packing::depth].decode(a, term);
   }
 };
 
@@ -171,18 +171,18 @@ struct DecodedForm {
     MOEJIT_NO_UNROLL
     for (int step = 0; step < pass.steps; ++step, ring.position.advance()) {
       Stage& stage = ring.wait_until_full(pass.gathered);
-      const auto load = loader(ring, stage.weights, step * Shape::depth);
+      auto load = loader(ring, stage.weights, step * Shape::depth);
       const auto start = [&](int buffer, int slice, int term) {
         u32(&fragments)[2][4][4] = buffers[buffer];
-        load(fragments[0], 32 * pass.warp, 64 * slice, term);
-        load(fragments[1], 32 * pass.warp + 16, 64 * slice, term);
+        MOEJIT_UNROLL
+        for (u32 half = 0; half < 2; ++half) load(fragments[half], RowBlock(pass.warp, half), 64 * slice, term);
         ptx::RegisterWgmma<Layer::dtype, Shape::tokens>::start(
             running, fragments, tokens + (ring.descriptor_offset() + slice * u32{sizeof stage.tokens[0] / 16}),
             step + slice + term > 0, pass.units);
         ptx::wgmma_wait<overlaps ? 1 : 0>();
       };
       if constexpr (overlaps) {
-        MOEJIT_NO_UNROLL
+        MOEJIT_UNROLL_BY(unrolled)
         for (int slice = 0; slice < Shape::slices; slice += 2) {
           start(0, slice, 0);
           if (slice == 0 && step > 0) ring.release(previous);
@@ -190,7 +190,7 @@ struct DecodedForm {
         }
         previous = ring.position.index;
       } else {
-        MOEJIT_NO_UNROLL
+        MOEJIT_UNROLL_BY(unrolled)
         for (u32 i = 0; i < Shape::slices * Codes::terms; ++i) start(0, i / Codes::terms, i % Codes::terms);
         ring.release(ring.position.index);
       }
@@ -203,10 +203,21 @@ struct DecodedForm {
   }
 
  private:
+  static constexpr bool wna16 = Layer::weight_layout == WeightLayout::wna16;
+  /// Two of wna16's slices can then share the work on their scales and addresses.
+  static constexpr int unrolled = wna16 && Codes::terms == 1 ? 2 : 1;
+
   template <class Ring>
-  static MOEJIT_DEVICE auto loader(Ring& ring, Weights& weights, u32 k) {
-    if constexpr (Layer::weight_layout == WeightLayout::wna16) {
-      return [&weights, &holder = ring.holder_of_terms(k), k](auto&&... place) { weights.load(place..., holder, k); };
+  static MOEJIT_DEVICE auto loader(Ring& ring, Weights& weights, u32 tile_k) {
+    if constexpr (wna16) {
+      struct Kept {
+        typename Codes::SpanTerms of_half[2];
+      };
+      return [&weights, &holder = ring.holder_of_terms(tile_k), tile_k, kept = Kept{}](auto& a, RowBlock block, u32 k,
+                                                                                       int term) mutable {
+        if (!Codes::spans_pair_up || k % 128 == 0) kept.of_half[block.half] = holder.terms_of_span(block, k, tile_k);
+        weights.load(a, block, k, term, kept.of_half[block.half]);
+      };
     } else {
       return [&weights](auto&&... place) { weights.template load<void>(place...); };
     }
