@@ -100,6 +100,17 @@ Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& confi
   return {};
 }
 
+Reason why_not_compact(const Spec& spec, const Config& config) {
+  if (config.family != Family::wgmma || spec.layout != Layout::tokens || spec.gemm_only)
+    return "only the wgmma kernel's own sum reads compact slot outputs";
+  // Eight columns share an exponent, so their weights should share a scale.
+  if (spec.weights != WeightFormat::fp8_block && spec.weights != WeightFormat::fp8_tensor)
+    return "compact slot outputs are as exact as the products only with fp8_block and fp8_tensor weights";
+  if (spec.batch_invariant) return "batch_invariant needs slot outputs to be rounded alike in every config";
+  if (spec.hidden % 512 != 0) return "compact slot outputs fill whole lines of L2 only by 512 columns";
+  return {};
+}
+
 }  // namespace
 
 std::string to_string(const Config& config) {
@@ -108,6 +119,7 @@ std::string to_string(const Config& config) {
       fmt::format("{}:t{}:{}:{}", name_of(config.family), config.tokens, tile(config.up), tile(config.down));
   if (config.copies_input) text += ":copy";
   if (config.paired) text += ":pair";
+  if (config.compact) text += ":compact";
   return text;
 }
 
@@ -123,7 +135,8 @@ std::optional<Config> parse_config(std::string_view text) {
                                  ":t%6d:%6dx%6ds%6dw%6d:%6dx%6ds%6dw%6d", &config.tokens, &up.rows, &up.depth,
                                  &up.stages, &up.warps, &down.rows, &down.depth, &down.stages, &down.warps);
   config.copies_input = text.find(":copy") != std::string_view::npos;
-  config.paired = text.ends_with(":pair");
+  config.paired = text.find(":pair") != std::string_view::npos;
+  config.compact = text.ends_with(":compact");
   if (fields < 9 || !is_known(config.family) || to_string(config) != text) return {};
   return config;
 }
@@ -146,6 +159,7 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
   if (config.paired && (config.family != Family::wgmma || is_packed(spec))) {
     return "only the wgmma kernel's blocks pair up, and only for weights that are not packed";
   }
+  if (Reason reason = config.compact ? why_not_compact(spec, config) : Reason{}) return reason;
   if (spec.gemm_only && config.down != config.up) return "a GEMM alone has one tile, so the two must be equal";
   if (spec.weight_layout == WeightLayout::marlin && config.up.rows < 64) return "Marlin's columns come 64 at a time";
   if (spec.weights != WeightFormat::native && std::min(config.up.depth, config.down.depth) < 64) {

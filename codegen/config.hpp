@@ -35,6 +35,7 @@ struct Config {
   Tile down;                  ///< wgmma: the same as `up`
   bool copies_input = false;  ///< wgmma: the input is copied into expert order, which spares the GEMM a gather
   bool paired = false;        ///< wgmma: two blocks take twice the tokens, and share one read of the weights
+  bool compact = false;       ///< wgmma: slot outputs travel to the sum in 10 bits instead of 16
 
   friend bool operator==(const Config&, const Config&) = default;
 };

@@ -116,6 +116,7 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
                                                  {"tile_unit", tile_unit(spec, config)},
                                                  {"slices", wgmma_slices(spec, config)},
                                                  {"term_window", term_window},
+                                                 {"compact", config.compact},
                                                  {"box_rows", token_box_rows(config)},
                                                  {"resident_blocks", shape.resident_blocks},
                                                  {"copies_input", copies_input(spec, config)}});

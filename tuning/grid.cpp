@@ -105,6 +105,7 @@ ConfigList wgmma_neighbours(const Grid& grid, const Config& config) {
   for (const int more : {-1, 1, -2}) configs.push_back(with_stages(config, config.up.stages + more));
   configs.emplace_back(config).copies_input = !config.copies_input;
   configs.emplace_back(config).paired = !config.paired;
+  configs.emplace_back(config).compact = !config.compact;
   return configs;
 }
 

@@ -58,8 +58,8 @@ class WgmmaLayer {
       multiply_jobs(params, shared, ring, warp - 4);
       leave_pair();
       if constexpr (Queue::sums) {
-        sum_tokens<Layer, Shape::rows, sums_in_flight>(params, ptx::thread_index() - 128,
-                                                       [&] { shared.queue.wait_for_all_down_tiles(); });
+        sum_tokens<Layer, SlotsOf<Layer, Shape>, Shape::rows, sums_in_flight>(
+            params, ptx::thread_index() - 128, [&] { shared.queue.wait_for_all_down_tiles(); });
       }
     }
   }
@@ -193,8 +193,10 @@ class WgmmaLayer {
     } else if constexpr (G::up) {
       epilogue.store_quantized(params, sums, shared.staging[warp], shared.maxima[warp % 4]);
     } else {
-      static_assert(Outputs::count == Form::blocks, "each block of 64 tokens has a stage");
-      shared.outputs.write(ring, [&](auto& tile, int first, int end) { epilogue.fill(tile, first, end, sums); });
+      static_assert(Form::blocks % Outputs::count == 0, "a stage has whole blocks of 64 tokens");
+      shared.outputs.write(ring, [&](auto& tile, int first, int end) {
+        epilogue.template fill<Shape::compact>(tile, first, end, sums);
+      });
     }
   }
 

@@ -115,8 +115,10 @@ MOEJIT_DEVICE void sum_token(const RowJob& job) {
   const bool exists = share.first_piece == piece;
   Part residual{};
   if (job.residual.data != nullptr && exists) residual = row_of<Part, Shape>(job.residual, token)[piece];
-  const SlotSum total(row_of<Part, Shape>(job.input, Selects ? 0 : token * Layer::top_k) + piece,
-                      static_cast<u32>(job.input.stride) / Part::count, rows, weight_of);
+  const Part* first = row_of<Part, Shape>(job.input, Selects ? 0 : token * Layer::top_k) + piece;
+  const u64 stride = static_cast<u32>(job.input.stride) / Part::count;
+  const SlotSum<Part> total(
+      rows, [&](u32 row) { return first[stride * row]; }, weight_of);
   if (exists) row_of<Part, Shape>(job.output, token)[piece] = total.finish(residual, job.scale);
 }
 

@@ -5,6 +5,7 @@
 #include "parts/epilogue.hpp"
 #include "parts/job_queue.hpp"
 #include "parts/quantize.hpp"
+#include "parts/slot_formats.hpp"
 
 namespace moejit::device {
 
@@ -46,10 +47,14 @@ class ByteEpilogue {
   }
 
   /// Puts the tokens from `first` to `end` in a block-wide tile, a token to a line.
-  template <class Tile>
+  template <bool Compact, class Tile>
   MOEJIT_DEVICE void fill(Tile& tile, int first, int end, const Sums& sums) const {
-    for_each_block(first, end, sums, [&](const Results& results, int token) {
-      put<groups>(tile, token - first, warp_ / 4 * groups, results);
+    for_each_block<!Compact>(first, end, sums, [&](const Results& results, int token) {
+      if constexpr (Compact) {
+        put_compact(tile, token - first, rows_ + token, results);
+      } else {
+        put<groups>(tile, token - first, warp_ / 4 * groups, results);
+      }
     });
   }
 
@@ -108,7 +113,7 @@ class ByteEpilogue {
   using Results = float[groups][4];
 
   /// Calls `take(results, first of 16 tokens)` for this warp's tokens in that range.
-  template <class Take>
+  template <bool Weighted = true, class Take>
   MOEJIT_DEVICE void for_each_block(int first, int end, const Sums& sums, Take take) const {
     MOEJIT_UNROLL
     for (int block = first / 64; block < ceil_div(end, 64); ++block) {
@@ -118,8 +123,8 @@ class ByteEpilogue {
       Results results;
       MOEJIT_UNROLL
       for (int i = 0; i < 4 * groups; ++i) {
-        results[i / 4][i % 4] =
-            terms_[i / 4][i % 2].finish(tile_.expert, weights[i / 2 % 2], sums[block][i], sums[block][(i + 32) % 64]);
+        results[i / 4][i % 4] = terms_[i / 4][i % 2].finish(tile_.expert, Weighted ? weights[i / 2 % 2] : 1.0F,
+                                                            sums[block][i], sums[block][(i + 32) % 64]);
       }
       take(results, token);
       ptx::sync_warp();
@@ -138,6 +143,21 @@ class ByteEpilogue {
         pairs[i] = ptx::pack<Layer::dtype>(pair[0], pair[1]);
       }
       ptx::store_matrices<false>(tile.at(first_line + lane_ % 16, first_chunk + group + lane_ / 16), pairs);
+    }
+  }
+
+  /// The results lack their routing weights, which the scaling applies at no cost.
+  template <class Tile>
+  MOEJIT_DEVICE void put_compact(Tile& tile, int first_line, const SortedRow* rows, const Results& results) const {
+    using Part = typename CompactSlots<Layer::dtype>::Part;
+    MOEJIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int line = i % 2 * 8 + lane_ / 4;
+      float values[Part::count];
+      MOEJIT_UNROLL
+      for (int j = 0; j < Part::count; ++j) values[j] = results[i / 2 * 8 + j / 2][i % 2 * 2 + j % 2];
+      Part(values, G::factor(tile_.expert, rows[line].weight))
+          .store(tile.at(first_line + line, 0), warp_ / 4 * 8 + i / 2 * 4 + lane_ % 4);
     }
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "parts/epilogue.hpp"
+#include "parts/slot_formats.hpp"
 #include "parts/stage_ring.hpp"
 
 namespace moejit::device {
@@ -14,7 +15,9 @@ class OutputStages {
   using Queue = JobQueue<Layer, Shape>;
   using Ring = StageRing<Stage, Shape>;
   static constexpr int warps = Shape::rows / 32;
-  static constexpr int line_chunks = Shape::rows / 8 + 1;  // Padded against bank conflicts
+  using Slots = SlotsOf<Layer, Shape>;
+  /// Wide lines are padded against bank conflicts.
+  static constexpr int line_chunks = Slots::bytes_of(Shape::rows) / sizeof(Chunk) + (Shape::compact ? 0 : 1);
   static constexpr int most_lines = sizeof(Stage) / (line_chunks * sizeof(Chunk)) / 16 * 16;
 
  public:
@@ -65,7 +68,7 @@ class OutputStages {
   MOEJIT_DEVICE void store(const Params& params, Ring& ring, u32& parities, const Job& job) {
     const int first_column = Queue::first_column(job);
     const Rows output = Epilogue<Down, false>::destination(params);
-    const int bytes = 2 * smaller(Shape::rows, Down::columns - first_column);
+    const int bytes = Slots::bytes_of(smaller(Shape::rows, Down::columns - first_column));
     const u64 policy = keeps_slot_rows_in_l2<Layer> ? ptx::keeping_l2_policy() : ptx::l2_policy(false);
     ring.skip(Queue::steps_of(job));
     MOEJIT_NO_UNROLL
@@ -75,7 +78,7 @@ class OutputStages {
       parities ^= 1U << index;
       if (ptx::elect_one()) {
         Tile& tile = reinterpret_cast<Tile&>(ring.stages[index]);
-        u16* row = output.data + (job.tile.first_row + first) * output.stride + first_column;
+        u16* row = output.data + (job.tile.first_row + first) * output.stride + Slots::bytes_of(first_column) / 2;
         MOEJIT_UNROLL_BY(4)
         for (int line = 0; line < smaller(lines, job.tile.rows - first); ++line) {
           ptx::store_run(ptx::advanced(row, line, 2 * output.stride), tile.at(line, 0), bytes, policy);

@@ -8,17 +8,16 @@ namespace moejit::device {
 template <class Piece>
 class SlotSum {
  public:
-  /// Rows are `stride` pieces apart. A slot whose row is negative reads as zeros.
-  template <int Slots, class WeightOf>
-  MOEJIT_DEVICE SlotSum(const Piece* pieces, u32 stride, const int (&rows)[Slots], WeightOf weight_of) {
+  /// `load(row)` gives a piece of as many values. A slot whose row is negative reads as zeros.
+  template <int Slots, class Load, class WeightOf>
+  MOEJIT_DEVICE SlotSum(const int (&rows)[Slots], Load load, WeightOf weight_of) {
     constexpr int in_flight = ceil_div(Slots, ceil_div(Slots, 12));
     MOEJIT_UNROLL
     for (int first = 0; first < Slots; first += in_flight) {
-      Piece loaded[in_flight] = {};
+      decltype(load(0U)) loaded[in_flight] = {};
       MOEJIT_UNROLL
       for (int i = 0; i < in_flight; ++i) {
-        if (first + i < Slots && rows[first + i] >= 0)
-          loaded[i] = pieces[u64{stride} * static_cast<u32>(rows[first + i])];
+        if (first + i < Slots && rows[first + i] >= 0) loaded[i] = load(static_cast<u32>(rows[first + i]));
       }
       MOEJIT_UNROLL
       for (int i = 0; i < smaller(in_flight, Slots - first); ++i) {

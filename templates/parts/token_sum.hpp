@@ -2,75 +2,80 @@
 #pragma once
 
 #include "parts/layer.hpp"
+#include "parts/slot_formats.hpp"
 #include "parts/slot_sum.hpp"
 #include "ptx/copy.hpp"
 
 namespace moejit::device {
 
-/// Eight columns of one token.
-template <class Layer>
+/// One part of one token.
+template <class Layer, class Slots>
 class TokenSum {
  public:
-  using Part = Piece<Layer::dtype, 8>;
-  static constexpr int chunks = Layer::hidden / 8;
+  using Result = typename Slots::Result;
+  static constexpr int parts = Layer::hidden / Result::count;
 
   /// The sort was over before the GEMMs began, so this can come before the wait for them.
-  MOEJIT_DEVICE void look_up(const Params& params, int token, int chunk) {
+  MOEJIT_DEVICE void look_up(const Params& params, int token, int part) {
     const bool exists = token < params.args.tokens;
     token_ = token;
-    column_ = exists ? 8 * chunk : -1;
+    part_ = exists ? part : -1;
     const int* places = params.scratch.slot_places + i64{exists ? token : 0} * slots;
     const int absent = exists ? 0 : -1;
     MOEJIT_UNROLL
     for (int slot = 0; slot < slots; ++slot) rows_[slot] = places[slot] | absent;
-    // The eight lanes that read a line of every slot each discard an eighth of them.
     MOEJIT_UNROLL
-    for (int first = 0; keeps_slot_rows_in_l2<Layer> && first < slots; first += 8) {
-      const int slot = first + lane_index() % 8;
-      discarded_rows_[first / 8] = places[smaller(slot, slots - 1)] | (slot < slots ? absent : -1);
+    for (int i = 0; keeps_slot_rows_in_l2<Layer> && i < discards; ++i) {
+      const int slot = discarded_line(i) / Slots::lines;
+      discarded_rows_[i] = places[smaller(slot, slots - 1)] | (slot < slots ? absent : -1);
     }
     const Rows& residual = params.args.residual;
-    residual_ = exists && residual.data != nullptr ? *part_of(residual) : Part{};
+    residual_ = exists && residual.data != nullptr ? Slots::read(row_in(residual), part) : Result{};
   }
 
-  [[nodiscard]] MOEJIT_DEVICE Part total(const Params& params) const {
-    const auto* first = reinterpret_cast<const Part*>(params.scratch.slot_rows + column_);
-    return SlotSum(first, chunks, rows_, [](int) { return 1.0F; }).finish(residual_);
+  [[nodiscard]] MOEJIT_DEVICE Result total(const Params& params) const {
+    const auto load = [&](u32 row) { return Slots::load(slot_row(params, row), part_); };
+    return SlotSum<Result>(rows_, load, [](int) { return 1.0F; }).finish(residual_);
   }
 
-  /// The whole warp calls it, with adjacent chunks.
-  MOEJIT_DEVICE void store(const Params& params, const Part& total) const {
-    if (column_ >= 0) *part_of(params.args.output) = total;
+  /// The whole warp calls it, with adjacent parts.
+  MOEJIT_DEVICE void store(const Params& params, const Result& total) const {
+    if (part_ >= 0) Slots::write(row_in(params.args.output), part_, total);
     if constexpr (keeps_slot_rows_in_l2<Layer>) {
       ptx::sync_warp();
       MOEJIT_UNROLL
-      for (const int row : discarded_rows_) {
-        if (row >= 0) ptx::discard_line(params.scratch.slot_rows + i64{row} * Layer::hidden + (column_ & -64));
+      for (int i = 0; i < discards; ++i) {
+        const u32 line = static_cast<u32>(part_) / Slots::sharers * Slots::lines + discarded_line(i) % Slots::lines;
+        if (discarded_rows_[i] >= 0) ptx::discard_line(slot_row(params, discarded_rows_[i]) + 64 * line);
       }
     }
   }
 
  private:
   static constexpr int slots = Layer::slots_per_token;
+  /// The lanes that read some lines of every slot take turns to discard them.
+  static constexpr int discards = ceil_div(slots * Slots::lines, Slots::sharers);
+  static MOEJIT_DEVICE int discarded_line(int turn) { return turn * Slots::sharers + lane_index() % Slots::sharers; }
 
-  [[nodiscard]] MOEJIT_DEVICE Part* part_of(const Rows& rows) const {
-    return reinterpret_cast<Part*>(rows.data + token_ * rows.stride + column_);
+  static MOEJIT_DEVICE u16* slot_row(const Params& params, u32 row) {
+    return params.scratch.slot_rows + u64{row} * Layer::hidden;
   }
+  [[nodiscard]] MOEJIT_DEVICE u16* row_in(const Rows& rows) const { return rows.data + token_ * rows.stride; }
 
   int token_;
-  int column_;  // -1 past the last token
+  int part_;  // -1 past the last token
   int rows_[slots];
-  int discarded_rows_[ceil_div(slots, 8)];
-  Part residual_;
+  int discarded_rows_[discards];
+  Result residual_;
 };
 
-/// All the blocks share the output in rounds, in which each of a block's `Threads` makes `InFlight` chunks.
+/// All the blocks share the output in rounds, in which each of a block's `Threads` makes `InFlight` parts.
 /// `wait_for_gemms` returns once the slot outputs are there.
-template <class Layer, int Threads, int InFlight, class Wait>
+template <class Layer, class Slots, int Threads, int InFlight, class Wait>
 MOEJIT_DEVICE void sum_tokens(const Params& params, int thread, Wait wait_for_gemms) {
-  using Sum = TokenSum<Layer>;
+  using Sum = TokenSum<Layer, Slots>;
   const u32 stride = Threads * ptx::block_count();
-  u32 chunk = Threads * ptx::block_index() + thread;
+  u32 part = Threads * ptx::block_index() + thread;
   int token = 0;
   Sum next[InFlight] = {};
   // Each round looks up the next one's rows. The first has nothing else to do but wait.
@@ -78,18 +83,18 @@ MOEJIT_DEVICE void sum_tokens(const Params& params, int thread, Wait wait_for_ge
   for (bool first = true, more = true; more; first = false) {
     Sum now[InFlight];
     MOEJIT_UNROLL
-    for (int i = 0; i < InFlight; ++i, chunk += stride) {
-      token += static_cast<int>(chunk / Sum::chunks);
-      chunk %= Sum::chunks;
+    for (int i = 0; i < InFlight; ++i, part += stride) {
+      token += static_cast<int>(part / Sum::parts);
+      part %= Sum::parts;
       if (i == 0) more = ptx::ballot(token < params.args.tokens) != 0;
       now[i] = next[i];
-      next[i].look_up(params, token, static_cast<int>(chunk));
+      next[i].look_up(params, token, static_cast<int>(part));
     }
     if (first) {
       wait_for_gemms();
       continue;
     }
-    typename Sum::Part totals[InFlight];
+    typename Sum::Result totals[InFlight];
     MOEJIT_UNROLL
     for (int i = 0; i < InFlight; ++i) totals[i] = now[i].total(params);
     MOEJIT_UNROLL

@@ -164,6 +164,67 @@ void add_deep_stage_cases(Table& table) {
   }
 }
 
+Layer with_compact(const Layer& layer, bool compact) {
+  codegen::Program program = layer.program;
+  program.config.compact = compact;
+  return {codegen::generate(program.spec, program.target, program.config, layer.max_tokens), layer.max_tokens,
+          layer.machine};
+}
+
+/// Five bits of mantissa are off by 0.007 of a value, in the mean square.
+void check_compact_slots(const Layer& compact, const Layer& wide) {
+  Call call = compact.call(compact.max_tokens, {.padded = true});
+  const Tensor wide_output = wide.run(call).output;
+  std::vector<std::vector<double>> expected;
+  for (int row = 0; row < compact.max_tokens; ++row) expected.push_back(wide_output.row(row));
+  expect_output_near(compact.run(call).output, expected, {0.008, 0.009});
+  compact.check(compact.call(5, {.seed = 1, .supplied_ids = true, .residual = true, .tiny_weights = true}));
+  check_zero_rows_and_blocks(compact);
+  check_nan_stays_nan(compact);
+  check_bits_ignore_stale_buffers(compact);
+}
+
+/// The output is the bias, in which a column is a thousand times the seven that share its exponent.
+void check_compact_range(const Layer& layer) {
+  for (const double size : {1e-30, 1.0, 1e30}) {
+    Call call = layer.call(1, {.supplied_ids = true});
+    call.weights.fill_rows({1});
+    call.input.fill_rows({0});
+    call.down_bias.fill([&](int, int column) { return size * (column == 3 ? 1000 : 1 + column % 7 / 7.0); });
+    const std::vector<double> expected = call.expected().front();
+    for (std::size_t i = 0; const double actual : layer.run(call).output.row(0)) {
+      const bool beside = i < 64 && i % 8 == 3;
+      ASSERT_NEAR(actual / expected[i], 1, beside && i != 3 ? 0.25 : 0x1.4p-6) << "column " << i;
+      ++i;
+    }
+  }
+}
+
+void add_compact_cases(Table& table) {
+  constexpr int tokens = 150;
+  const auto add = [&](const std::string& suite, const Spec& spec, const char* config, auto check) {
+    const auto layers = [=](const codegen::Target& target) {
+      const Layer layer{codegen::generate(spec, target, codegen::parse_config(config).value(), tokens), tokens};
+      return std::vector{with_compact(layer, true), layer};
+    };
+    table.cases.push_back(
+        {suite, wgmma, layers, [=](const std::vector<Layer>& both) { check(both[0], both[1]); }, spec.weights});
+  };
+  Spec spec{.experts = 2, .top_k = 1, .hidden = 512, .intermediate = 128, .weights = WeightFormat::fp8_block};
+  spec.down_bias = true;
+  add("CompactRange", spec, "wgmma:t128:256x128s4w8:256x128s4w8",
+      [](const Layer& compact, const Layer&) { check_compact_range(compact); });
+  spec = {.experts = 7, .top_k = 6, .hidden = 1024, .intermediate = 128, .weights = WeightFormat::fp8_block};
+  spec.shared_intermediate = 128;
+  add("CompactSlots", spec, "wgmma:t128:256x128s4w8:256x128s4w8", check_compact_slots);
+  if (table.is_sample) return;
+  add("CompactSlotsInPairs", spec, "wgmma:t64:256x128s3w8:256x128s3w8:copy:pair", check_compact_slots);
+  spec = {.experts = 4, .top_k = 2, .hidden = 512, .intermediate = 240, .dtype = DType::fp16};
+  spec.weights = WeightFormat::fp8_tensor;
+  spec.activation = Activation::silu;
+  add("CompactSlots", spec, "wgmma:t48:128x128s4w4:128x128s4w4", check_compact_slots);
+}
+
 /// One spec serves all of these, so that each format costs few kernels.
 void add_cases_of_every_format(Table& table) {
   for (int turn = 0; const WeightFormat format : quantized_formats) {
@@ -236,6 +297,7 @@ void check_quantizing_closely(const Layer& layer) {
 void add_format_cases(Table& table) {
   add_cases_of_every_format(table);
   add_deep_stage_cases(table);
+  add_compact_cases(table);
   table.add("Fp16ScalesInBf16",
             {.experts = 1,
              .top_k = 1,
