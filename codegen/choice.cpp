@@ -162,6 +162,11 @@ class Chooser {
     return mean_rows() > 160 && (mean_rows() <= 352 || mean_rows() > 1536 || spec_.intermediate >= 2048);
   }
 
+  /// L2 holds about 16 MB of slot outputs anyway, and a wide expert's GEMMs dwarf them.
+  [[nodiscard]] bool compacting_pays() const {
+    return spec_.intermediate <= 1536 && std::int64_t{2} * tokens_ * slots_per_token(spec_) * spec_.hidden >= 16 << 20;
+  }
+
   /// A packed stage holds few bytes, so it takes all the stages that fit to keep memory busy.
   void offer_packed_wgmma_tile(int tokens, int depth, bool copies = false, int resident_blocks = 1) {
     for (int stages = 16; stages > 2; --stages) {
@@ -200,7 +205,11 @@ class Chooser {
     if (!target_.has_wgmma()) return;
     if (is_bytewise(spec_)) {
       if (mean_rows() <= 16 && busiest_rows() <= 64) offer(wgmma_config(64, 256, 4));
-      for (const bool copies : {false, true}) offer(wgmma_config(128, 256, 4, copies));
+      for (const bool copies : {false, true}) {
+        Config config = wgmma_config(128, 256, 4, copies);
+        config.compact = compacting_pays();
+        if (!offer(config)) offer(wgmma_config(128, 256, 4, copies));
+      }
       if (busiest_rows() <= 32) offer(wgmma_config(16, 256, 6));
     } else if (is_packed(spec_)) {
       offer_packed_wgmma();

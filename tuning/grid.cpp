@@ -123,6 +123,7 @@ void add_all_wgmma(ConfigList& configs, const Grid& grid, int tokens) {
   }
   for (const Config& config : deepest) {
     configs.insert(configs.end(), {config, with_stages(config, config.up.stages * 3 / 4)});
+    configs.emplace_back(config).compact = true;
   }
 }
 

@@ -114,6 +114,23 @@ TEST(Config, AnIllegalOneIsRefusedWithItsReason) {
   EXPECT_THAT([&] { return generate(qwen, {86}, deep, 16384); }, ThrowsMessage<Failure>(HasSubstr("shared memory")));
 }
 
+TEST(Config, OnlyLargeCallsOfFp8LayersHaveCompactSlots) {
+  Spec spec = qwen;
+  EXPECT_FALSE(default_config(spec, {90}, 16384).compact);
+  spec.weights = WeightFormat::fp8_block;
+  const Config large = default_config(spec, {90}, 16384);
+  EXPECT_TRUE(large.compact);
+  EXPECT_EQ(parse_config(to_string(large)), large);
+  EXPECT_FALSE(default_config(spec, {90}, 256).compact);
+  spec.batch_invariant = true;
+  EXPECT_FALSE(default_config(spec, {90}, 16384).compact);
+  spec.batch_invariant = false;
+  for (const WeightFormat format : {WeightFormat::fp8_channel, WeightFormat::int8_w8a8}) {
+    spec.weights = format;
+    EXPECT_TRUE(why_illegal(spec, {90}, large, 16384));
+  }
+}
+
 TEST(Workspace, IsNoLargerThanTheSlotBuffersPlusIndices) {
   for (const Spec& spec : {qwen, Spec{8, 2, 4096, 14336}, Spec{2048, 32, 8, 8}}) {
     std::size_t before = 0;
