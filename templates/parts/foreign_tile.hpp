@@ -261,18 +261,20 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
 
   /// For a tile that starts at `tile_k`, which need not be this one.
   [[nodiscard]] MOEJIT_DEVICE SpanTerms terms_of_span(RowBlock block, u32 first_k, u32 tile_k) const {
+    const u32 row = 32 * block.pair + static_cast<u32>(lane_index()) / 4;
     SpanTerms found{};
     MOEJIT_UNROLL
     for (u32 i = 0; i < sizeof found / sizeof(Terms); ++i) {
-      const u32 row = block.first_row() + i % 2 * 8 + static_cast<u32>(lane_index()) / 4;
+      const u32 more = 16 * block.half + i % 2 * 8;
       // A tile starts at a multiple of its groups; saying so lets the compiler drop what does not vary.
       u32 group = tile_k / (Base::group_size * tile_groups) * tile_groups +
                   Base::tile_group(first_k, i / 2 * Base::group_size) % tile_groups;
       if (groups % tile_groups != 0) group = smaller<u32>(group, groups - 1);
       Terms& terms = found.of[i / 2][i % 2];
-      terms.scales = P::spread(Scales::at(words_, row, group), 0);
+      terms.scales = P::spread(Scales::at(words_, row, more, group), 0);
       if constexpr (Layer::zero_points)
-        terms.zeros = P::spread(Zeros::at(words_ + first_zero, row * bits / 8, group) >> row * bits % 8, 0);
+        terms.zeros =
+            P::spread(Zeros::at(words_ + first_zero, row * bits / 8, more * bits / 8, group) >> row * bits % 8, 0);
     }
     return found;
   }

@@ -25,10 +25,11 @@ class TermRuns {
                          inside && static_cast<int>(line) < lines);
   }
 
-  /// `group` counts from the start of the line.
-  static MOEJIT_DEVICE u32 at(const u32* held, u32 line, u32 group) {
+  /// In line `line + more`, where `more` is a multiple of 4 and so only moves the address. `group` counts from the
+  /// start of the line.
+  static MOEJIT_DEVICE u32 at(const u32* held, u32 line, u32 more, u32 group) {
     const u32 skipped = is_aligned ? 0 : (line * Groups + group / Window * Window) % per_word;
-    return reinterpret_cast<const Term*>(held + line * words)[skipped + group % Window];
+    return (reinterpret_cast<const Term*>(held + line * words) + (skipped + group % Window))[more * words * per_word];
   }
 };
 
