@@ -7,7 +7,7 @@ namespace moejit::device {
 
 template <class Layer, class Shape>
 MOEJIT_DEVICE void sum(const Params& params) {
-  using Sum = TokenSum<Layer, WideSlots<Layer::dtype>>;
+  using Sum = TokenSum<Layer, WideSlots<Layer>>;
   const u64 index = u64{Shape::threads} * ptx::block_index() + ptx::thread_index();
   ptx::let_next_kernel_start();
   Sum mine;

@@ -149,7 +149,7 @@ class ByteEpilogue {
   /// The results lack their routing weights, which the scaling applies at no cost.
   template <class Tile>
   MOEJIT_DEVICE void put_compact(Tile& tile, int first_line, const SortedRow* rows, const Results& results) const {
-    using Part = typename CompactSlots<Layer::dtype>::Part;
+    using Part = typename CompactSlots<Layer>::Part;
     MOEJIT_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int line = i % 2 * 8 + lane_ / 4;

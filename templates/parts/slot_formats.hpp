@@ -7,19 +7,21 @@
 namespace moejit::device {
 
 /// In the layer's dtype. A part is eight adjacent columns.
-template <Type T>
+template <class Layer>
 struct WideSlots {
-  using Result = Piece<T, 8>;
-  using Part = Result;
+  using Result = Piece<Layer::dtype, 8>;
   static constexpr int sharers = 8;
   static constexpr int lines = 1;
 
   static constexpr int bytes_of(int columns) { return 2 * columns; }
 
-  static MOEJIT_DEVICE Part load(const u16* row, int part) { return reinterpret_cast<const Part*>(row)[part]; }
+  /// What loads this part of a row, given the row's number.
+  static MOEJIT_DEVICE auto loader(const u16* rows, int part) {
+    return [first = reinterpret_cast<const Result*>(rows) + part](u64 row) { return first[row * (Layer::hidden / 8)]; };
+  }
 
   /// A part's columns in a row of the caller's.
-  static MOEJIT_DEVICE Result read(const u16* row, int part) { return load(row, part); }
+  static MOEJIT_DEVICE Result read(const u16* row, int part) { return reinterpret_cast<const Result*>(row)[part]; }
   static MOEJIT_DEVICE void write(u16* row, int part, const Result& result) {
     reinterpret_cast<Result*>(row)[part] = result;
   }
@@ -27,9 +29,9 @@ struct WideSlots {
 
 /// In 10 bits a value: a float with 3 bits of exponent and 5 of mantissa, times a power of two that eight values share.
 /// That adds 1% to the error of FP8 products. A part is what a lane has of them: two of every eight of 64 columns.
-template <Type T>
+template <class Layer>
 struct CompactSlots {
-  using Result = Piece<T, 16>;
+  using Result = Piece<Layer::dtype, 16>;
   static constexpr int sharers = 32;
   static constexpr int lines = 5;
 
@@ -88,9 +90,12 @@ struct CompactSlots {
     u32 rest_;
   };
 
-  static MOEJIT_DEVICE Part load(const u16* row, u32 part) {
-    const Block& block = reinterpret_cast<const Block*>(row)[part / 8];
-    return {block.magnitudes[part % 8], block.rests[part % 8]};
+  /// Rows lie as far apart as wide ones, so that each overwrites only its own copy of the input.
+  static MOEJIT_DEVICE auto loader(const u16* rows, u32 part) {
+    const Block& block = reinterpret_cast<const Block*>(rows)[part / 8];
+    return [magnitudes = block.magnitudes + part % 8, rests = block.rests + part % 8](u64 row) {
+      return Part(magnitudes[row * (Layer::hidden / 8)], rests[row * (Layer::hidden / 2)]);
+    };
   }
 
   static MOEJIT_DEVICE Result read(const u16* row, u32 part) {
@@ -115,6 +120,6 @@ struct CompactSlots {
 };
 
 template <class Layer, class Shape>
-using SlotsOf = OneOf<Shape::compact, CompactSlots<Layer::dtype>, WideSlots<Layer::dtype>>;
+using SlotsOf = OneOf<Shape::compact, CompactSlots<Layer>, WideSlots<Layer>>;
 
 }  // namespace moejit::device

@@ -34,7 +34,7 @@ class TokenSum {
   }
 
   [[nodiscard]] MOEJIT_DEVICE Result total(const Params& params) const {
-    const auto load = [&](u32 row) { return Slots::load(slot_row(params, row), part_); };
+    const auto load = Slots::loader(params.scratch.slot_rows, larger(part_, 0));
     return SlotSum<Result>(rows_, load, [](int) { return 1.0F; }).finish(residual_);
   }
 
@@ -46,7 +46,8 @@ class TokenSum {
       MOEJIT_UNROLL
       for (int i = 0; i < discards; ++i) {
         const u32 line = static_cast<u32>(part_) / Slots::sharers * Slots::lines + discarded_line(i) % Slots::lines;
-        if (discarded_rows_[i] >= 0) ptx::discard_line(slot_row(params, discarded_rows_[i]) + 64 * line);
+        if (discarded_rows_[i] >= 0)
+          ptx::discard_line(params.scratch.slot_rows + 64 * line + i64{discarded_rows_[i]} * Layer::hidden);
       }
     }
   }
@@ -57,9 +58,6 @@ class TokenSum {
   static constexpr int discards = ceil_div(slots * Slots::lines, Slots::sharers);
   static MOEJIT_DEVICE int discarded_line(int turn) { return turn * Slots::sharers + lane_index() % Slots::sharers; }
 
-  static MOEJIT_DEVICE u16* slot_row(const Params& params, u32 row) {
-    return params.scratch.slot_rows + u64{row} * Layer::hidden;
-  }
   [[nodiscard]] MOEJIT_DEVICE u16* row_in(const Rows& rows) const { return rows.data + token_ * rows.stride; }
 
   int token_;
