@@ -17,7 +17,8 @@ struct WideSlots {
 
   /// What loads this part of a row, given the row's number.
   static MOEJIT_DEVICE auto loader(const u16* rows, int part) {
-    return [first = reinterpret_cast<const Result*>(rows) + part](u64 row) { return first[row * (Layer::hidden / 8)]; };
+    const auto* first = reinterpret_cast<const Result*>(rows + 8 * part);
+    return [first](u64 row) { return first[row * (Layer::hidden / 8)]; };
   }
 
   /// A part's columns in a row of the caller's.
