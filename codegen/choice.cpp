@@ -163,7 +163,7 @@ class Chooser {
   }
 
   /// L2 holds about 16 MB of slot outputs anyway, and a wide expert's GEMMs dwarf them.
-  [[nodiscard]] bool compacting_pays() const {
+  [[nodiscard]] bool compacting_may_pay() const {
     return spec_.intermediate <= 1536 && std::int64_t{2} * tokens_ * slots_per_token(spec_) * spec_.hidden >= 16 << 20;
   }
 
@@ -207,8 +207,9 @@ class Chooser {
       if (mean_rows() <= 16 && busiest_rows() <= 64) offer(wgmma_config(64, 256, 4));
       for (const bool copies : {false, true}) {
         Config config = wgmma_config(128, 256, 4, copies);
-        config.compact = compacting_pays();
-        if (!offer(config)) offer(wgmma_config(128, 256, 4, copies));
+        offer(config);
+        config.compact = compacting_may_pay();
+        offer(config);
       }
       if (busiest_rows() <= 32) offer(wgmma_config(16, 256, 6));
     } else if (is_packed(spec_)) {

@@ -114,20 +114,27 @@ TEST(Config, AnIllegalOneIsRefusedWithItsReason) {
   EXPECT_THAT([&] { return generate(qwen, {86}, deep, 16384); }, ThrowsMessage<Failure>(HasSubstr("shared memory")));
 }
 
-TEST(Config, OnlyLargeCallsOfFp8LayersHaveCompactSlots) {
+TEST(Config, OnlyLargeCallsOfFp8LayersTryCompactSlots) {
+  const auto is_tried = [](const Spec& spec, int tokens) {
+    return std::ranges::any_of(candidate_configs(spec, {90}, tokens), &Config::compact);
+  };
   Spec spec = qwen;
-  EXPECT_FALSE(default_config(spec, {90}, 16384).compact);
-  spec.weights = WeightFormat::fp8_block;
-  const Config large = default_config(spec, {90}, 16384);
-  EXPECT_TRUE(large.compact);
-  EXPECT_EQ(parse_config(to_string(large)), large);
-  EXPECT_FALSE(default_config(spec, {90}, 256).compact);
-  spec.batch_invariant = true;
-  EXPECT_FALSE(default_config(spec, {90}, 16384).compact);
-  spec.batch_invariant = false;
-  for (const WeightFormat format : {WeightFormat::fp8_channel, WeightFormat::int8_w8a8}) {
+  for (const WeightFormat format : {WeightFormat::native, WeightFormat::fp8_channel, WeightFormat::int8_w8a8}) {
     spec.weights = format;
-    EXPECT_TRUE(why_illegal(spec, {90}, large, 16384));
+    EXPECT_FALSE(is_tried(spec, 16384));
+  }
+  spec.weights = WeightFormat::fp8_block;
+  EXPECT_TRUE(is_tried(spec, 16384));
+  EXPECT_FALSE(is_tried(spec, 256));
+  spec.batch_invariant = true;
+  EXPECT_FALSE(is_tried(spec, 16384));
+}
+
+TEST(Config, EveryFlagIsReadBack) {
+  const Tile tile{256, 128, 4, 8};
+  for (int flags = 0; flags < 8; ++flags) {
+    const Config config{Family::wgmma, 128, tile, tile, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0};
+    EXPECT_EQ(parse_config(to_string(config)), config);
   }
 }
 

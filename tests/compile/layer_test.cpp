@@ -122,6 +122,14 @@ TEST(Features, SumsOfManySlotsCompileCleanly) {
   }
 }
 
+TEST(Features, CompactSlotsCompileCleanly) {
+  const codegen::Target target;
+  const Spec spec{.experts = 256, .top_k = 8, .hidden = 7168, .intermediate = 256, .weights = WeightFormat::fp8_block};
+  codegen::Config config = codegen::default_config(spec, target, max_tokens);
+  config.compact = true;
+  expect_clean_compiles({{"compact", codegen::generate(spec, target, config, max_tokens).kernels.back()}}, target);
+}
+
 TEST(Features, ImpossibleGroupsAndRangesAreRefusedByName) {
   const auto expect_refused = [](int experts, int top_k, int groups, int first_expert, const char* reason) {
     const Spec spec{.experts = experts,
