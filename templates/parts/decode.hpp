@@ -116,7 +116,7 @@ constexpr int terms_of = [] {
 /// codes that it serves lie in theirs: in the first byte, or its low or high four bits. Each half of `zeros` has the
 /// unsigned zero point of one weight.
 template <class Layer, u32 Masks>
-MOEJIT_DEVICE u32 integer_weights(u32 codes, u32 zeros, u32 scales, int term, int serving = each_its_own) {
+MOEJIT_DEVICE u32 integer_weights(u32 codes, u32 zeros, u32 scales, int term, int serving) {
   using P = Pairs<Layer::dtype>;
   constexpr int bits = packing_of<Layer>.code_bits();
   // A high code counts sixteenfold.
@@ -145,7 +145,7 @@ MOEJIT_DEVICE u32 integer_weights(u32 codes, u32 zeros, u32 scales, int term, in
 
 /// A pair of mxfp4 weights, from what `from_e2m1` and `from_e8m0` give.
 template <class Layer>
-MOEJIT_DEVICE u32 mxfp4_weights(u32 tiny, u32 scales, int serving = each_its_own) {
+MOEJIT_DEVICE u32 mxfp4_weights(u32 tiny, u32 scales, int serving) {
   using P = Pairs<Layer::dtype>;
   constexpr u32 lift = P::power_of_two(P::bias - 1 - decoding_shift<Layer>);
   return P::multiply(P::bf16 ? tiny : P::multiply(tiny, lift),

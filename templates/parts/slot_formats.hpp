@@ -29,7 +29,7 @@ struct WideSlots {
 };
 
 /// In 10 bits a value: a float with 3 bits of exponent and 5 of mantissa, times a power of two that eight values share.
-/// That adds 1% to the error of FP8 products. A part is what a lane has of them: two of every eight of 64 columns.
+/// Its rounding is small beside FP8 products'. A part is what a lane has of them: two of every eight of 64 columns.
 template <class Layer>
 struct CompactSlots {
   using Result = Piece<Layer::dtype, 16>;
