@@ -6,9 +6,9 @@
 
 namespace moejit::device {
 
-/// Which half of a pair of scales serves a pair of weights. Where it is only one, the work on the scales is done for
-/// two pairs of weights at once, and picking the half costs no instruction.
-enum Serving { low_half, high_half, each_its_own };
+/// A `serving` is the half of a pair of scales, 0 or 1, that serves a pair of weights, or else this. With one half, the
+/// work on the scales is done for two pairs of weights at once, and picking the half costs no instruction.
+constexpr int each_its_own = 2;
 
 template <Type T>
 struct Pairs {

@@ -61,7 +61,7 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
   template <u32 Mask>
   static MOEJIT_DEVICE u32 dequantize(u32 codes, const Terms& found, int term) {
     constexpr u32 mask = bits == 4 ? Mask : 0x00FF00FF;
-    constexpr Serving serving = Layer::indexed_groups || mask != P::both(mask & 0xFF) ? each_its_own : low_half;
+    constexpr int serving = Layer::indexed_groups || mask != P::both(mask & 0xFF) ? each_its_own : 0;
     const u32 scales = found.scales;
     if constexpr (packing.is_integer()) {
       return integer_weights<Layer, mask>(codes, found.zeros & P::both((1 << bits) - 1), scales, term, serving);
