@@ -1,13 +1,33 @@
 """What lets torch.compile and torch.export see through the ops: their fake kernels, and the ops that are split."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from moejit._library import ops
 
 _library = torch.library.Library("moejit", "IMPL")
+
+
+def _fake_of(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """One tensor on `meta` sends a real call here too, and it must not pass for having run."""
+
+    def register(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def checked(*arguments: Any) -> Any:
+            tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+            empty = [tensor for tensor in tensors if tensor.is_meta]
+            if 0 < len(empty) < len(tensors):
+                raise RuntimeError(f"a tensor of shape {list(empty[0].shape)} is on meta and has no data; load it")
+            return kernel(*arguments)
+
+        torch.library.register_fake(f"moejit::{name}", checked)
+        return kernel
+
+    return register
+
 
 for _name in (
     "layer_out",
@@ -27,33 +47,33 @@ for _name in (
     "enginex_topk_softmax",
     "enginex_align_block_size",
 ):
-    torch.library.register_fake(f"moejit::{_name}", lambda *arguments, **keywords: None)
+    _fake_of(_name)(lambda *arguments: None)
 
 
-@torch.library.register_fake("moejit::layer")
-@torch.library.register_fake("moejit::plain_layer")
+@_fake_of("layer")
+@_fake_of("plain_layer")
 def _like_input(x: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.register_fake("moejit::enginex_fused_experts")
-@torch.library.register_fake("moejit::fused_moe")
+@_fake_of("enginex_fused_experts")
+@_fake_of("fused_moe")
 def _like_input_in_16_bits(x: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.bfloat16 if x.element_size() == 1 else x.dtype)
 
 
-@torch.library.register_fake("moejit::grouped_topk")
+@_fake_of("grouped_topk")
 def _grouped_topk(scores: Tensor, n_group: int, topk_group: int, topk: int, *others: object) -> tuple[Tensor, Tensor]:
     shape = (scores.shape[0], topk)
     return scores.new_empty(shape, dtype=torch.float32), scores.new_empty(shape, dtype=torch.int32)
 
 
-@torch.library.register_fake("moejit::grouped_topk.with_sums")
+@_fake_of("grouped_topk.with_sums")
 def _grouped_topk_with_sums(scores: Tensor, scores_with_bias: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return _grouped_topk(scores, *others)
 
 
-@torch.library.register_fake("moejit::marlin_gemm_moe")
+@_fake_of("marlin_gemm_moe")
 def _marlin_gemm_moe(a: Tensor, *others: Any) -> Tensor:
     *_, size_m, size_n, _size_k, _is_k_full, _num_experts, topk, _block_size, _replicate, _apply_weights = others
     return a.new_empty((size_m, topk, size_n))

@@ -52,6 +52,12 @@ def test_refuses_cpu_tensors(case):
         case.op(*case.arguments_on("cpu"))
 
 
+def test_refuses_one_tensor_without_data(case):
+    first, *others = case.arguments_on("cpu")
+    with pytest.raises(RuntimeError, match="is on meta"):
+        case.op(first.to("meta"), *others)
+
+
 @pytest.mark.gpu
 def test_meets_its_contract_captured_and_eager(case):
     """The first call is captured, so that it also makes its plan there."""
