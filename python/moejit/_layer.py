@@ -62,6 +62,12 @@ def _run(x: Tensor, tensors: list[Tensor], signature: str, outputs: list[Tensor]
     return outputs[0]
 
 
+def _has_own_dtype(name: str, tensor: Tensor) -> bool:
+    if tensor.dtype == torch.float32:
+        return name.endswith(_FP32_SUFFIXES)
+    return tensor.element_size() == 1 or not tensor.is_floating_point()
+
+
 class MoeLayer(Module):
     """Routing, the experts and their sum, on weights that stay where they are.
 
@@ -85,20 +91,21 @@ class MoeLayer(Module):
     def extra_repr(self) -> str:
         return self.signature.rstrip(",").replace(",", ", ")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Module's own would move a Parameter out of the buffers, also when it loads with `assign=True`."""
+        replaces_buffer = isinstance(value, Tensor) and name in self._buffers
+        super().__setattr__(name, value.detach() if replaces_buffer else value)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast changes the layer's dtype, and must not round scales, the selection bias or FP8 codes."""
-        exact = {
-            name: tensor.dtype
-            for name, tensor in self._buffers.items()
-            if tensor.dtype == torch.float8_e4m3fn or (tensor.dtype == torch.float32 and name.endswith(_FP32_SUFFIXES))
-        }
-        for name, dtype in exact.items():  # As integers they are moved, but not cast.
-            self._buffers[name] = self._buffers[name].view(torch.int32 if dtype == torch.float32 else torch.uint8)
-        try:
-            return super()._apply(fn, recurse)
-        finally:
-            for name, dtype in exact.items():
-                self._buffers[name] = self._buffers[name].view(dtype)
+        """A cast changes the layer's dtype, and must only move what has a dtype of its own."""
+        exact = {id(tensor) for name, tensor in self._buffers.items() if _has_own_dtype(name, tensor)}
+
+        def change(tensor: Tensor) -> Tensor:
+            if id(tensor) in exact and (trial := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(trial.device)
+            return fn(tensor)
+
+        return super()._apply(change, recurse)
 
     def __call__(self, *args: Any, **keywords: Any) -> Tensor:
         """Module's own takes over a microsecond to find that no hook, tracer or compiler wants to see the call."""

@@ -1,6 +1,8 @@
 """Loads the ops, which are written and registered in C++."""
 
+import operator
 import os
+import sys
 
 import _moejit
 import torch
@@ -26,4 +28,6 @@ def configure(
     `max_tokens` is only what a first plan prepares for: a larger call makes a further plan.
     """
     folder = None if cache_dir is None else os.fspath(cache_dir)
-    ops.configure(max_tokens, tune, tune_seconds, no_compile, portable, folder, cache_path, cache_limit)
+    # An op's integers are signed.
+    limit = None if cache_limit is None else min(operator.index(cache_limit), sys.maxsize)
+    ops.configure(max_tokens, tune, tune_seconds, no_compile, portable, folder, cache_path, limit)

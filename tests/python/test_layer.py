@@ -236,13 +236,30 @@ def test_a_layer_shares_its_weights():
     assert {name: x.data_ptr() for name, x in state.items()} == {"gate_up": gate_up.data_ptr(), "down": down.data_ptr()}
 
 
-def test_a_cast_rounds_no_scale_code_or_selection_bias():
+def test_a_parameter_that_is_loaded_becomes_a_buffer():
+    x, gate_up, down, *_ = on("meta", *random_experts())
+    layer = moejit.MoeLayer(gate_up, down, top_k=TOP_K)
+    layer.load_state_dict({"gate_up": torch.nn.Parameter(gate_up), "down": down}, assign=True)
+    layer.down = torch.nn.Parameter(down)
+    assert list(dict(layer.named_buffers())) == ["gate_up", "down"]
+    assert not layer(x, x.new_empty(TOKENS, EXPERTS)).requires_grad
+
+
+def test_a_weight_that_was_never_loaded_is_refused():
+    x, gate_up, down, *_ = random_experts()
+    with pytest.raises(RuntimeError, match=rf"\[{EXPERTS}, {HIDDEN}, {WIDTH}\] is on meta"):
+        moejit.MoeLayer(gate_up, down.to("meta"), top_k=TOP_K)(x, x.new_zeros(TOKENS, EXPERTS))
+
+
+@pytest.mark.parametrize("cast", [lambda model: model.bfloat16(), lambda model: model.type(torch.bfloat16)])
+def test_a_cast_rounds_no_scale_code_or_selection_bias(cast):
     _, gate_up, down, *_ = random_experts()
     (gate_up, first, _), (down, second, _) = (plain.quantise(matrix, torch.float8_e4m3fn) for matrix in (gate_up, down))
     exact = {"gate_up": gate_up, "down": down, "gate_up_scales": first, "down_scales": second}
     exact |= {"input_scale": torch.tensor(0.1), "selection_bias": 5 + torch.randn(EXPERTS) / 100}
+    exact |= {"expert_map": torch.arange(EXPERTS, dtype=torch.int32)}
     layer = moejit.MoeLayer(**exact, weights="fp8_channel", down_bias=torch.ones(EXPERTS, HIDDEN))
-    state = torch.nn.Sequential(layer).bfloat16()[0].state_dict()
+    state = cast(torch.nn.Sequential(layer))[0].state_dict()
     assert state.pop("down_bias").dtype == torch.bfloat16
     torch.testing.assert_close(state, exact, rtol=0, atol=0)
     assert all(tensor.is_meta for tensor in layer.to("meta", torch.float16).buffers())
@@ -290,6 +307,8 @@ def test_wrong_keywords_are_named(keywords, message):
 
 def test_wrong_options_are_named():
     with pytest.raises(RuntimeError, match="max_tokens is 0"):
-        moejit.configure(max_tokens=0)
+        moejit.configure(max_tokens=0, cache_limit=2**64 - 1)
+    with pytest.raises(TypeError, match="integer"):
+        moejit.configure(cache_limit="500MB")
     with pytest.raises(ValueError, match="use one of gptq"):
         moejit.Importer("gguf")
