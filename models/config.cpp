@@ -250,7 +250,7 @@ void read_layer_limit(const Node& config, int index, Layer& layer) {
 Node find_settings(const std::vector<Node>& scopes, const Node& side_file) {
   const auto unwrapped = [](const Node& node) { return node["quantization"] ? node["quantization"] : node; };
   if (unwrapped(side_file)["quant_algo"]) return unwrapped(side_file);
-  const Node settings = outermost(scopes, {"quantization_config", "compression_config"});
+  const Node settings = outermost(scopes, {"quantization_config", "compression_config", "quantization"});
   return settings.members().empty() ? Node() : unwrapped(settings);
 }
 

@@ -60,6 +60,9 @@ ModuleRules read_rules(const Node& settings) {
   if (const Node transforms = settings["transform_config"]; !transforms.members().empty()) {
     transforms.reject("moejit does not rotate activations; use a checkpoint without transforms");
   }
+  if (const Node packing = settings["format"]; packing.is_text() && packing.word() == "marlin-24") {
+    packing.reject("moejit has no sparse weights; use a dense checkpoint");
+  }
   ModuleRules rules;
   add_exclusions(rules, settings);
   add_dynamic(rules, settings);

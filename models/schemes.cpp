@@ -1,5 +1,6 @@
 #include "models/schemes.hpp"
 
+#include <algorithm>
 #include <optional>
 
 #include "codegen/spec.hpp"
@@ -49,7 +50,13 @@ Format integer_format(const Node& bits) {
   return {bits.integer() == 4 ? int4 : int8, bits.key()};
 }
 
+/// An absent key passes.
+void require_one_of(const Node& name, const Names& known, std::string_view reason = no_such_format) {
+  if (name && std::ranges::count(known, name.word()) == 0) name.reject(reason);
+}
+
 void require_square_blocks(const Node& block) {
+  if (!block || block.is_text()) return require_one_of(block, {"128x128"});
   for (const Node& side : {block.at(0), block.at(1)}) {
     if (side.integer() != 128) side.reject(no_such_format);
   }
@@ -57,7 +64,8 @@ void require_square_blocks(const Node& block) {
 
 Format fp8_format(const Node& settings) {
   const Node block = settings["weight_block_size"];
-  if (block) require_square_blocks(block);
+  require_square_blocks(block);
+  require_one_of(settings["fmt"], {"e4m3"});
   Format format = block ? Format{fp8_block, block.key()} : Format{fp8_tensor, settings["quant_method"].key()};
   const Node scheme = settings["activation_scheme"];
   set_static_scales(format, scheme && scheme.word() == "static", scheme);
@@ -68,6 +76,7 @@ Format integer_group_format(const Node& weights, bool quantized_activations) {
   Format format = integer_format(weights["num_bits"]);
   const Node symmetric = weights["symmetric"];
   const Node size = weights["group_size"];
+  require_one_of(weights["strategy"], {"tensor", "channel", "group"});
   if (format.weights == int8 && quantized_activations) {
     if (!is_on(symmetric, true)) symmetric.reject(no_such_format);
     if (size && size.integer() != -1) size.reject(no_such_format);
@@ -94,8 +103,8 @@ Format float_group_format(const Node& weights) {
   const Node strategy = weights["strategy"];
   if (!strategy || strategy.word() == "tensor") return {fp8_tensor, weights.key()};
   if (strategy.word() == "channel") return {fp8_channel, weights.key()};
-  if (strategy.word() != "block") strategy.reject(no_such_format);
-  if (const Node block = weights["block_structure"]; block.is_list()) require_square_blocks(block);
+  require_one_of(strategy, {"block"});
+  require_square_blocks(weights["block_structure"]);
   return {fp8_block, weights.key()};
 }
 
@@ -131,14 +140,15 @@ Format gptq_format(const Node& settings, const Node& changes) {
   set_group_size(format, setting({"group_size", "q_group_size"}), 128);
   set_detail(format, &Format::fp16_scales, "scale_dtype", true, method);
   if (method && method.word() == "awq") {
-    const Node packing = settings.first_of({"version", "checkpoint_format", "format"});
-    if (packing && packing.word() != "gemm") packing.reject("only AWQ's gemm packing can be imported");
+    require_one_of(settings.first_of({"version", "checkpoint_format", "format"}), {"gemm"},
+                   "only AWQ's gemm packing can be imported");
     set_zero_points(format, is_on(setting({"zero_point"}), true), setting({"zero_point"}));
   } else {
-    const Node packing = settings["checkpoint_format"];
-    if (packing && packing.word() != "gptq" && packing.word() != "gptq_v2") {
-      packing.reject("only the gptq and gptq_v2 packings can be imported");
-    }
+    constexpr std::string_view other_packing = "only the gptq and gptq_v2 packings can be imported";
+    const bool is_gptq = method && method.word() == "gptq";
+    require_one_of(is_gptq ? settings.first_of({"checkpoint_format", "format"}) : settings["checkpoint_format"],
+                   {"gptq", "gptq_v2"}, other_packing);
+    if (const Node marlin = settings["is_marlin_format"]; is_on(marlin, false)) marlin.reject(other_packing);
     set_zero_points(format, !is_on(setting({"sym"}), true), setting({"sym"}));
     set_act_order(format, is_on(setting({"desc_act"}), false), setting({"desc_act"}));
   }
@@ -193,7 +203,8 @@ Format default_format(const Node& settings) {
   const Node method = settings["quant_method"];
   const std::string name = method ? method.word() : "";
   if (name == "fp8") return fp8_format(settings);
-  if (settings["quant_algo"] || settings["config_groups"]) return {native, settings.key()};
+  if (settings["quant_algo"] || settings["config_groups"] || name == "compressed-tensors")
+    return {native, settings.key()};
   if (name == "fbgemm_fp8") return {fp8_channel, method.key()};
   if (name == "mxfp4") return {mxfp4, method.key()};
   if (const Node only = settings["modules_in_block_to_quantize"]; !only.items().empty()) return {native, only.key()};

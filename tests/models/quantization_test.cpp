@@ -63,6 +63,9 @@ TEST(Quantization, GivesEachLayerItsRealFormat) {
       {R"("quant_method": "modelopt", "quantization": {"quant_algo": "NVFP4"})", "nvfp4 0,1,2,3"},
       {R"("quant_method": "fp8", "weight_block_size": [128, 128], "store_dtype": "mxfp4")", "mxfp4 0,1,2,3"},
       {R"("quant_method": "mxfp8", "moe_quant_algo": "NVFP4")", "nvfp4 0,1,2,3"},
+      {R"("quant_method": "compressed-tensors", "config_groups": null, "kv_cache_scheme": {})", "bf16 0,1,2,3"},
+      {group(R"("type": "float", "num_bits": 8, "strategy": "block", "block_structure": "128x128")"),
+       "fp8_block 0,1,2,3"},
       {"", "bf16 0,1,2,3"},
   };
   for (const auto& [settings, expected] : cases) {
@@ -144,8 +147,18 @@ TEST(Quantization, RefusesByItsKeyWhatWouldChangeTheResult) {
       {R"("config_groups": {}, "transform_config": {"config_groups": {"r": {}}})", "transform_config is an object"},
       {R"("quant_method": "awq", "bits": 4, "version": "gemv")", R"(version is "gemv")"},
       {R"("quant_method": "auto-round", "bits": 8, "data_type": "mx_fp")", R"(data_type is "mx_fp")"},
+      {R"("quant_method": "gptq", "bits": 4, "format": "marlin")", R"(format is "marlin")"},
+      {R"("quant_method": "gptq", "bits": 4, "is_marlin_format": true)", "is_marlin_format is true"},
+      {R"("quant_method": "fp8", "fmt": "e5m2")", R"(fmt is "e5m2")"},
+      {R"("config_groups": {}, "format": "marlin-24")", R"(format is "marlin-24")"},
+      {R"("config_groups": {"g": {"weights": {"type": "int", "num_bits": 8, "strategy": "block"}}})",
+       R"(strategy is "block")"},
+      {R"("config_groups": {"g": {"weights": {"type": "float", "num_bits": 8, "strategy": "block",
+                                              "block_structure": "64x64"}}})",
+       R"(block_structure is "64x64")"},
   };
   for (const auto& row : cases) EXPECT_THAT(error_of([&] { quantised_layer("mixtral", row[0]); }), HasSubstr(row[1]));
+  EXPECT_THAT(error_of([] { read_keys("mixtral", R"("quantization": {"bits": 4})"); }), HasSubstr("quantization."));
 }
 
 TEST(Quantization, LeavesOutASharedExpertThatThePlanCannotHold) {
