@@ -122,6 +122,9 @@ int build(const BuildOptions& options) {
   if (!settings.no_compile) compilers.emplace(settings).serve(settings);
   cache::Files records;
   for (const std::string& path : options.records) read_for_import(path, records);
+  if (records.empty() && !options.records.empty()) {
+    warn("there are no records in {}; a bundle is read only if it is named itself", fmt::join(options.records, ", "));
+  }
   const std::vector<RecordedPlan> recorded = recorded_plans(records, options.models.max_tokens);
   const Targets targets = targets_of(options, recorded);
   const ModelOptions& model = options.models.model;

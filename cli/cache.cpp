@@ -220,7 +220,7 @@ int export_cache(const CacheOptions& options) {
   if (files.empty())
     throw Failure(Fault::io, "the cache is empty; fill it with `moejit build`, or name another with --cache");
   const std::string bundle = cache::pack_bundle(files);
-  cache::StagedFile(options.file, bundle, /*durable=*/true).replace();
+  cache::StagedFile(fs::weakly_canonical(options.file), bundle, /*durable=*/true).replace();
   const auto kernels = std::ranges::count_if(files, is_kernel_name, &cache::Files::value_type::first);
   const auto records = std::ssize(files) - kernels;
   if (options.json) {

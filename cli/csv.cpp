@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 #include <limits>
 
 #include "codegen/error.hpp"
@@ -42,6 +43,7 @@ void for_each_csv_row(const std::string& path, int max_rows, const std::function
   std::optional<io::LineReader> reader;
   const auto place = [&] { return reader ? fmt::format("{}, line {}", path, reader->get_file_line()) : path; };
   try {
+    if (std::filesystem::is_directory(path)) throw Failure(Fault::invalid_argument, "it is a folder; name a CSV file");
     reader.emplace(path);
     int rows = 0;
     while (char* line = reader->next_line()) {

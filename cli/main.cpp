@@ -58,7 +58,7 @@ void add_models(CLI::App& command, ModelOptions& model, int most_models, Ranks& 
        {command.add_option("--tp", tp, "Tensor-parallel ranks, which slice each expert"),
         command.add_option("--ep", ep, "Expert-parallel ranks, which each take a range of experts")}) {
     ranks->group(sharding);
-    if (most_models > 1) ranks->delimiter(',')->allow_extra_args(false)->type_name("N,N");
+    if (most_models > 1) ranks->delimiter(',')->allow_extra_args(false)->type_name("INT,INT");
   }
   command.add_option("--tp-rank", model.shard.tp_rank, which)
       ->each([&model](const std::string&) { model.names_tp_rank = true; })
@@ -157,14 +157,10 @@ void add_first_use(CLI::App& command, FirstUseOptions& first_use) {
 
 void add_routing(CLI::App& command, RoutingOptions& options) {
   command.add_flag("--skew", options.skewed, "Make some experts far more popular");
-  command
-      .add_option("--blocks", options.block_rows,
-                  "With --gemm-only: list the slots in blocks of so many, in place of ids")
-      ->type_name("ROWS");
-  command
-      .add_option("--choices", options.choices,
-                  "Sorted and batched layouts: the rows come from tokens that each chose K experts")
-      ->type_name("K");
+  command.add_option("--blocks", options.block_rows,
+                     "With --gemm-only: list the slots in blocks of so many, in place of ids");
+  command.add_option("--choices", options.choices,
+                     "Sorted and batched layouts: the rows come from tokens that each chose so many experts");
 }
 
 void add_run(CLI::App& app) {
@@ -228,6 +224,16 @@ void add_bench(CLI::App& app) {
   add_kernel_options(command, options.kernels);
 }
 
+/// CLI11 would read a padded number, such as rank 010, as octal.
+void drop_leading_zeros(CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    if (!option->get_type_name().starts_with("INT")) continue;
+    option->transform(
+        [](std::string text) { return text.erase(0, std::min(text.find_first_not_of('0'), text.size() - 1)); });
+  }
+  for (CLI::App* inner : command.get_subcommands({})) drop_leading_zeros(*inner);
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Generates, compiles, tunes and caches Mixture-of-Experts kernels.", "moejit");
   app.set_version_flag("--version", "moejit " MOEJIT_VERSION_TEXT);
@@ -239,6 +245,7 @@ int dispatch(int argc, char** argv) {
   add_run(app);
   add_tune(app);
   add_bench(app);
+  drop_leading_zeros(app);
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");

@@ -116,10 +116,14 @@ models::Model blank_model(const Fields& fields) {
 models::Model named_model(const std::string& name, const Fields& fields) {
   try {
     return models::find_model(name);
-  } catch (const Failure&) {
+  } catch (const Failure& failure) {
     std::error_code ignored;
     if (!fields.contains("weights") || !std::filesystem::exists(name, ignored)) throw;
-    return models::read_model(name, models::Quantization::ignored);
+    models::Model model = models::read_model(name, models::Quantization::ignored);
+    if (with_native_weights_spelled_out(fields).at("weights") != "native") {
+      warn("the group size, zero points and the rest of the format come from flags alone, since {}", failure.what());
+    }
+    return model;
   }
 }
 

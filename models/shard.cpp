@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "codegen/names.hpp"
 #include "codegen/spec.hpp"
 #include "importing/format.hpp"
@@ -46,8 +48,9 @@ int split(Layer& layer, const std::string& field, int whole, std::string_view fl
     return whole % (unit * count) == 0 && (unit == 1 || keeps_scales(layer.spec, whole, count));
   };
   if (works(parts)) return static_cast<int>(whole / parts);
+  constexpr int most_suggested = 2048;
   std::vector<int> possible{1};
-  for (int count = 2; count <= whole / unit; ++count) {
+  for (int count = 2; count <= std::min(whole / unit, most_suggested); ++count) {
     if (works(count)) possible.push_back(count);
   }
   const std::string source = layer.sources.contains(field) ? fmt::format(" (from {})", layer.sources[field]) : "";

@@ -131,6 +131,7 @@ TEST_F(Build, ACheckFailsForACacheThatWasBuiltWithoutTheRecords) {
   EXPECT_THAT(run(command + " --records tuned.json --no-compile").err, HasSubstr("lacks the given record"));
   report(command + " --records tuned.json");
   report(command + " --records tuned.json --no-compile");
+  EXPECT_THAT(run(command + " --records cache/entries --no-compile").err, HasSubstr("no records in cache/entries"));
 }
 
 TEST_F(Build, PortableAppliesToTheRecordsArchitectures) {

@@ -193,6 +193,10 @@ TEST_F(CacheCommand, ExportReplacesOnlyABundle) {
     report("cache export bundle.tar.gz --cache built");
     EXPECT_EQ(contents_of(root / "bundle.tar.gz"), whole);
   }
+  overwrite(root / "bundle.tar.gz", "");
+  std::filesystem::create_symlink("bundle.tar.gz", root / "latest.tar.gz");
+  report("cache export latest.tar.gz --cache built");
+  EXPECT_EQ(contents_of(root / "bundle.tar.gz"), whole);
 }
 
 TEST_F(CacheCommand, AFolderGivesItsRecordsAndSaysThatKernelsStay) {

@@ -55,6 +55,14 @@ TEST_F(Cli, WeightsReplaceAFormatThatIsNotKnown) {
       "quantization_config": {"quant_method": "bitsandbytes"}})";
   EXPECT_THAT(run("describe .").err, HasSubstr("give --weights bf16"));
   EXPECT_EQ(report("describe . --weights bf16")["layers"][0]["weights"], "bf16");
+  EXPECT_EQ(run("describe . --weights BF16").err, "");
+  EXPECT_THAT(run("describe . --weights int4").err,
+              testing::AllOf(HasSubstr("flags alone"), HasSubstr("bitsandbytes")));
+}
+
+TEST_F(Cli, APaddedNumberIsDecimal) {
+  EXPECT_EQ(report("describe qwen3-30b --ep 016 --ep-rank 010")["layers"][0]["first_expert"], 80);
+  EXPECT_EQ(report("describe qwen3-30b --ep 16 --ep-rank 00")["layers"][0]["first_expert"], 0);
 }
 
 TEST_F(Cli, AnotherActivationDropsWhatItDoesNotUse) {
@@ -76,6 +84,8 @@ TEST_F(Cli, ErrorsGoToStandardErrorWithAStatus) {
       {"describe qwen3-30b --router best", 1, "--router is 'best'; use one of softmax"},
       {"describe qwen3-30b --weights bf16 --dtype fp16", 1, "--weights is bf16 but --dtype is fp16"},
       {"describe qwen3-30b --tp 5", 1, "--tp is 5"},
+      {"describe qwen3-30b --experts 2147483647 --ep 7", 1, "--ep is 7"},
+      {"bench --suite .", 1, "it is a folder"},
       {"describe deepseek-v3 --ep 32 --shared-intermediate 2048", 1, "32 equal parts of it would cut"},
       {"describe qwen3-30b --weights fp8", 1, "when not bf16 or fp16"},
       {"bench qwen3-30b --tokens 1,0", 2, "--tokens"},
