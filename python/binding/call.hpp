@@ -39,7 +39,8 @@ void require(bool holds, fmt::format_string<Values...> message, Values&&... valu
 /// The size of one axis of a tensor that must have this rank.
 [[nodiscard]] std::int32_t axis_size(std::string_view name, const Tensor& tensor, int rank, int axis);
 
-/// The same memory in another shape where that is possible. Else the tensor as it is, for the library to judge.
+/// The same memory in another shape, where that only merges axes or only splits them. Else the tensor as it is, for the
+/// library to judge.
 [[nodiscard]] Tensor viewed(const Tensor& tensor, std::initializer_list<std::int64_t> shape);
 
 /// Without the rows from `rows` on.

@@ -41,6 +41,15 @@ std::int64_t element_count(std::span<const std::int64_t> shape) {
   return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
 }
 
+/// Whether each axis of `coarse` is a run of the axes of `fine`. Both are contiguous.
+bool merges_axes(const Tensor& fine, const Tensor& coarse) {
+  for (int axis = 0; axis < coarse.rank; ++axis) {
+    if (coarse.shape[axis] > 1 && std::count(fine.strides, fine.strides + fine.rank, coarse.strides[axis]) == 0)
+      return false;
+  }
+  return true;
+}
+
 /// These are not linked, so that the ops can be loaded and traced with a PyTorch that has no CUDA.
 template <class... Parameters>
 auto cuda_shim(const char* name) {
@@ -88,11 +97,13 @@ std::int32_t axis_size(std::string_view name, const Tensor& tensor, int rank, in
 
 Tensor viewed(const Tensor& tensor, std::initializer_list<std::int64_t> shape) {
   const Tensor dense = contiguous_like(tensor, shape_of(tensor));
-  bool possible = is_given(tensor) && element_count(shape) == element_count(shape_of(tensor));
+  const Tensor view = contiguous_like(tensor, shape);
+  bool possible = is_given(tensor) && element_count(shape) == element_count(shape_of(tensor)) &&
+                  (merges_axes(dense, view) || merges_axes(view, dense));
   for (int axis = 0; axis < tensor.rank; ++axis) {
     possible &= tensor.shape[axis] == 1 || tensor.strides[axis] == dense.strides[axis];
   }
-  return possible ? contiguous_like(tensor, shape) : tensor;
+  return possible ? view : tensor;
 }
 
 Tensor first_rows(Tensor tensor, std::int64_t rows) {
@@ -135,14 +146,16 @@ CUstream_st* current_stream(int device) {
 MaybeTensor spread_scales(std::string_view name, const MaybeTensor& scales, std::int64_t experts, std::int64_t width,
                           bool by_expert) {
   if (!scales) return scales;
+  const Tensor given = describe(*scales);
   const std::int64_t count = scales->numel();
-  const bool whole = count == experts * width;
+  const bool whole = count == experts * width && (given.rank == 1 || given.shape[0] == experts);
   if (whole && scales->scalar_type() == ScalarType::Float && scales->is_contiguous()) return scales;
   const std::int64_t shorter = by_expert ? experts : width;
-  require(whole || count == shorter, "{} has {} values; it must have {} x {}, or {}", name, count, experts, width,
-          shorter);
+  require(whole || (count == shorter && given.shape[by_expert ? 0 : given.rank - 1] == shorter),
+          "{} has shape {}; it must be [{}, {}], or [{}, {}]", name, shape_of(given), experts, width,
+          by_expert ? experts : 1, by_expert ? 1 : width);
   const std::array<std::int64_t, 2> shape = {whole || by_expert ? experts : 1, whole || !by_expert ? width : 1};
-  TorchTensor result = allocate(describe(*scales).device, {experts, width}, ScalarType::Float);
+  TorchTensor result = allocate(given.device, {experts, width}, ScalarType::Float);
   torch::stable::copy_(result, torch::stable::reshape(*scales, {shape.data(), shape.size()}));
   return result;
 }

@@ -4,7 +4,7 @@ import contracts as plain
 import moejit
 import pytest
 import torch
-from cases import EXPERTS, HIDDEN, TOP_K, WIDTH, build
+from cases import EXPERTS, HIDDEN, TOKENS, TOP_K, WIDTH, build
 from cases_others import random_experts
 from cases_vllm import UINT4
 from moejit import enginex, ixformer, vllm_ops
@@ -140,3 +140,20 @@ def test_refusals_name_the_argument(name, changes, message):
     keywords = {parameter.name: value for parameter, value in zip(case.op._schema.arguments, case.arguments_on("cpu"))}
     with pytest.raises((RuntimeError, ValueError), match=message):
         case.op(**keywords | changes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "argument", "reshape", "message"),
+    [
+        ("moe_w16a16_group_gemm-tn", "output", lambda x: x.view(-1, 2 * x.shape[1]), "output has .* shape"),
+        ("moe_output_reduce_sum", "mul_weight", lambda x: x.view(TOP_K, TOKENS), "weights has .* shape"),
+        ("fused_moe-int8_weights", "down_scales", lambda x: x.reshape(-1, EXPERTS).bfloat16(), "down_scales has shape"),
+        ("fused_moe-int8_weights", "down_scales", lambda x: x[0].reshape(-1, 1, 1), "down_scales has shape"),
+    ],
+)
+def test_as_many_values_in_another_shape_are_refused(name, argument, reshape, message):
+    case = build(name)
+    keywords = {parameter.name: value for parameter, value in zip(case.op._schema.arguments, case.arguments_on("cuda"))}
+    with pytest.raises(RuntimeError, match=message):
+        case.op(**keywords | {argument: reshape(keywords[argument])})
