@@ -205,6 +205,15 @@ def test_a_changed_activation_is_seen_by_a_compiled_call(called_before):
 
 
 @torch.no_grad()
+def test_a_limit_that_changes_under_its_second_name_is_not_missed():
+    experts = make_experts("transformers.models.minimax_m3_vl.modeling_minimax_m3_vl", "MiniMaxM3VLExperts", "meta")
+    assert activation_of(experts)["activation_limit"] == 7
+    experts.swiglu_limit = 2.0
+    with pytest.raises(NotImplementedError, match="is none of moejit's"):
+        activation_of(experts)
+
+
+@torch.no_grad()
 def test_equal_layers_share_a_graph_after_one_call():
     (run, graphs), arguments = compiled_caller(), routed(3, "meta")
     for experts in [mixtral_experts("meta") for _ in range(3)]:
@@ -270,6 +279,15 @@ def test_fp8_experts(options, bound):
     for tokens in (1, 64):
         arguments = routed(tokens, "cuda")
         assert row_errors(experts(*arguments), eager_fp32(exact, *arguments)).max() <= bound
+
+
+@torch.no_grad()
+def test_fp8_experts_get_16_bits_of_an_fp32_input(monkeypatch):
+    dtypes = []
+    monkeypatch.setattr("moejit.transformers.fused_experts", lambda x, *_, **__: dtypes.append(x.dtype) or x)
+    x, *routing = routed(3, "meta")
+    assert fp8_experts("meta", block_size=(128, 128))(x.float(), *routing).dtype == torch.float32
+    assert dtypes == [torch.bfloat16]
 
 
 @pytest.mark.parametrize(

@@ -39,11 +39,12 @@ def experts_forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tenso
     first = "gate_up_proj" if module.has_gate else "up_proj"
     gate_up = getattr(module, first)
     arguments = activation_of(module)
-    x = hidden_states
+    x = hidden_states  # Under autocast, a norm hands over fp32.
     if gate_up.dtype == torch.float8_e4m3fn:
         arguments.update(_fp8_arguments(module, first))
+        x = x.bfloat16() if x.dtype == torch.float32 else x
     elif gate_up.dtype in (torch.bfloat16, torch.float16):
-        x = x.to(gate_up.dtype)  # Under autocast, a norm hands over fp32.
+        x = x.to(gate_up.dtype)
     else:
         raise refusal(module, f"its weights are {gate_up.dtype}, not bfloat16, float16 or float8_e4m3fn")
     if gate_up.is_cpu:

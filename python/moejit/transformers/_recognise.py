@@ -83,9 +83,8 @@ def _recognise(module: nn.Module, limit: float | None, alpha: float | None) -> L
     raise refusal(module, f"its activation (act_fn is {getattr(module, 'act_fn', None)}) is none of moejit's")
 
 
-def _first_of(module: nn.Module, name: str, other: str) -> float | None:
-    value = getattr(module, name, None)
-    return getattr(module, other, None) if value is None else value
+def _first_of(value: float | None, other: float | None) -> float | None:
+    return other if value is None else value
 
 
 @torch.compiler.assume_constant_result
@@ -97,14 +96,17 @@ def _recognise_while_tracing(address: int, _act_fn_type: str, limit: Any, alpha:
 def activation_of(module: nn.Module) -> LayerArguments:
     """The settings under which a Spec computes what lies between the module's two projections, or else a refusal."""
     act_fn = getattr(module, "act_fn", None)
-    limit, alpha = _first_of(module, "limit", "swiglu_limit"), _first_of(module, "alpha", "swiglu_alpha")
+    # A module may have both names of a pair, and its gate may read either.
+    limits = getattr(module, "limit", None), getattr(module, "swiglu_limit", None)
+    alphas = getattr(module, "alpha", None), getattr(module, "swiglu_alpha", None)
     # Kept on the module, where torch.compile guards on its values, so that equal layers share one graph.
     known = getattr(module, "_moejit_activation", None)
-    if known is not None and known[0] is act_fn and known[1:3] == (limit, alpha):
+    if known is not None and known[0] is act_fn and known[1:3] == (limits, alphas):
         return known[3].copy()
+    limit, alpha = _first_of(*limits), _first_of(*alphas)
     if torch.compiler.is_dynamo_compiling():
         found = _recognise_while_tracing(id(module), type(act_fn).__name__, as_constant(limit), as_constant(alpha))
         return cast(LayerArguments, dict(found))
     settings = _recognise(module, limit, alpha)
-    module._moejit_activation = act_fn, limit, alpha, settings
+    module._moejit_activation = act_fn, limits, alphas, settings
     return settings.copy()
