@@ -39,6 +39,8 @@ class Call {
     const bool gated = codegen::is_gated(spec_);
     require(!fused || !(is_converted(source_.gate) || is_converted(source_.up)),
             "gate_up is given, and so is gate or up; give them either fused or apart");
+    require(fused || !exists(source_.gate_up.bias),
+            "gate_up.bias is given without gate_up's weights; give them together");
     require(gated || !is_converted(source_.gate), "gate is given, but activation {} has none; give only up",
             codegen::name_of(spec_.activation));
     require(!spec_.gemm_only || !is_converted(source_.down),

@@ -200,6 +200,8 @@ TEST(Import, WrongTensorsAreRefused) {
   refuses("gate.bias is missing");
   source.down.global_scale = source.down.scales;
   refuses("down.global_scale is given");
+  source.gate_up.bias = source.up.bias;
+  refuses("gate_up.bias is given without");
   source.gate_up = source.gate;
   refuses("either fused or apart");
   source.gate = source.up = source.down = {};
