@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import vllm_layers as layers  # Sets vLLM's environment, so it comes first.
 
 # isort: split
 from moejit.vllm_plugin import register
+from moejit.vllm_plugin._translate import LeftToVllm, check_deployment
 from vllm.config import LoRAConfig
 from vllm.logger import _print_warning_once
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
@@ -87,6 +89,7 @@ def test_a_misspelt_switch_is_an_error(monkeypatch):
         (Fp8Config(weight_block_size=[64, 64]), {}, "neither unquantised nor FP8 in blocks"),
         ("fp8", {"intermediate_size": 192}, "width of 192 cuts FP8 blocks"),
         ("fp8", {"activation": "swigluoai"}, "rows alternate"),
+        ("compressed-tensors", {"has_bias": True}, "they have biases"),
     ],
 )
 def test_vllm_keeps_what_would_not_be_honoured(config, caplog, quant, options, reason):
@@ -101,6 +104,25 @@ def test_vllm_keeps_layers_under_lora_or_a_chosen_backend(config, caplog):
     assert_left_to_vllm(config, caplog, "backend was set to triton")
 
 
+@pytest.mark.parametrize(
+    ("model", "balanced", "reason"),
+    [
+        ({"vision_n_layers": 2}, False, "route by token id"),
+        ({}, True, "load is balanced"),
+        ({"model_type": "ergo"}, False, "ergo models"),
+    ],
+)
+def test_vllm_keeps_models_and_options_that_need_its_own_kernel(config, model, balanced, reason):
+    layer = layers.build(config).routed_experts
+    parallel = layer.moe_config.moe_parallel_config
+    parallel.dp_size = 2
+    check_deployment(layer, config)
+    parallel.enable_eplb = balanced
+    config.model_config = SimpleNamespace(hf_config=SimpleNamespace(**model))
+    with pytest.raises(LeftToVllm, match=reason):
+        check_deployment(layer, config)
+
+
 def assert_left_to_vllm(config, caplog, reason, quant=None, **options):
     logger = logging.getLogger("vllm.moejit")
     _print_warning_once.cache_clear()
@@ -108,7 +130,8 @@ def assert_left_to_vllm(config, caplog, reason, quant=None, **options):
     with skip_checkpoint_backend_selection():  # Without a GPU, vLLM has no kernel for most of these.
         name = method_of(layers.build(config, quant, **options))
     logger.removeHandler(caplog.handler)
-    assert name == ("UnquantizedFusedMoEMethod" if quant is None else "Fp8MoEMethod")
+    own = "CompressedTensorsW8A8Fp8MoEMethod" if quant == "compressed-tensors" else "Fp8MoEMethod"
+    assert name == ("UnquantizedFusedMoEMethod" if quant is None else own)
     assert reason in caplog.text
 
 

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     CompressedTensorsW8A8Fp8MoEMethod,
 )
 from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
+from vllm.platforms import current_platform
 
 from moejit import LayerArguments
 
@@ -28,12 +29,18 @@ class LeftToVllm(NotImplementedError):
 def check_deployment(layer: RoutedExperts, config: VllmConfig) -> None:
     moe = layer.moe_config
     parallel = moe.moe_parallel_config
-    # The runner itself only all-gathers and reduce-scatters, and it does not gather the token ids that a hash needs.
+    # The runner itself only all-gathers and reduce-scatters.
     own_dispatch = parallel.use_all2all_kernels and not (parallel.use_ag_rs_all2all_kernels and moe.pcp_size == 1)
+    # It then routes all ranks' tokens, but with only this rank's token ids, and counts only the first rows as load.
     gathers = moe.dp_size > 1 or moe.is_sequence_parallel
+    model = getattr(config.model_config, "hf_config", None)
+    routes_by_token_id = moe.has_hash_routing or getattr(model, "vision_n_layers", 0) > 0  # DeepSeek-V4's images
+    model_type = getattr(model, "model_type", None)
+    reaches_in = model_type == "ergo" or (model_type == "flint" and current_platform.is_device_capability_family(100))
     obstacles = {
         f"the model runs them in its own {type(layer).__name__}": type(layer).__name__ not in _PLAIN_LAYERS,
         f"the model configures them with its own {type(moe).__name__}": type(moe) is not FusedMoEConfig,
+        f"{model_type} models reach into vLLM's own kernels": reaches_in,
         f"the MoE backend was set to {moe.moe_backend}": moe.moe_backend != "auto",
         f"their dtype is {moe.in_dtype}": moe.in_dtype not in (torch.bfloat16, torch.float16),
         f"their weights are {layer.params_dtype}, unlike their input": layer.params_dtype != moe.in_dtype,
@@ -41,7 +48,8 @@ def check_deployment(layer: RoutedExperts, config: VllmConfig) -> None:
         "elastic expert parallelism is on": config.parallel_config.enable_elastic_ep,
         "dual-batch overlap is on": config.parallel_config.enable_dbo,
         f"tokens travel by {parallel.all2all_backend}": own_dispatch or parallel.use_passthrough_all2all,
-        "they have hash routing under data parallelism": moe.has_hash_routing and gathers,
+        "they route by token id under data parallelism": routes_by_token_id and gathers,
+        "their load is balanced under data parallelism": parallel.enable_eplb and gathers,
         "shared experts are fused into them": layer.expert_map_manager.num_fused_shared_experts > 0,
         "they were trained for their own activation quantising": moe.qat_activation_key is not None,
     }
@@ -59,6 +67,8 @@ def scales_name(own: FusedMoEMethodBase) -> str | None:
         raise LeftToVllm("their weights are neither unquantised nor FP8 in blocks of 128 x 128")
     if getattr(own, "static_input_scales", False):
         raise LeftToVllm("they have static input scales")
+    if own.moe.has_bias and kind is CompressedTensorsW8A8Fp8MoEMethod:
+        raise LeftToVllm("they have biases, which vLLM does not load for compressed-tensors FP8")
     width = own.moe.intermediate_size_per_partition
     if width % 128:
         raise LeftToVllm(f"a rank's width of {width} cuts FP8 blocks of 128; --enable-expert-parallel keeps them whole")
