@@ -8,6 +8,23 @@
 #include "models/config.hpp"
 
 namespace moejit::models {
+namespace {
+
+/// Older AutoGPTQ and AutoAWQ left config.json as it was, so such a checkpoint would pass for a 16-bit one.
+void refuse_settings_kept_apart(const Model& model, const std::filesystem::path& folder) {
+  if (std::ranges::any_of(model.layers, [](const Layer& layer) { return layer.spec.weights != WeightFormat::native; }))
+    return;
+  for (const char* name : {"quantize_config.json", "quant_config.json"}) {
+    std::error_code ignored;
+    if (!exists(folder / name, ignored)) continue;
+    throw Failure(Fault::unsupported,
+                  "it has no quantization_config, but {} lies beside it; copy those settings in with their "
+                  "quant_method, or give --weights",
+                  name);
+  }
+}
+
+}  // namespace
 
 Model read_model(const std::filesystem::path& path, Quantization quantization) {
   std::error_code ignored;  // Opening the file gives the better message
@@ -17,6 +34,8 @@ Model read_model(const std::filesystem::path& path, Quantization quantization) {
     const Node top = Node::read(file);
     const Node side = exists(side_file, ignored) ? Node::read(side_file, "hf_quant_config.json: ") : Node();
     Model model = read_config(top, side, quantization);
+    if (quantization == Quantization::read && !top["quantization_config"])
+      refuse_settings_kept_apart(model, file.parent_path());
     model.name = path.string();
     return model;
   } catch (const Failure& failure) {

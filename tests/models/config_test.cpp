@@ -143,6 +143,15 @@ TEST_F(Files, FindsTheSideFile) {
   EXPECT_THAT(error_of([&] { std::ignore = read_model(side_file); }), HasSubstr("beside the model's config.json"));
 }
 
+TEST_F(Files, DoesNotTakeAnOlderGptqCheckpointForSixteenBits) {
+  const auto folder = write("config.json", config_text("mixtral")).parent_path();
+  write("quantize_config.json", R"({"bits": 4})");
+  EXPECT_THAT(error_of([&] { std::ignore = read_model(folder); }), HasSubstr("quantize_config.json lies beside it"));
+  EXPECT_EQ(formats_of(read_model(folder, Quantization::ignored)), "bf16 0,1,2,3");
+  write("config.json", config_text("mixtral", R"("quantization_config": {"quant_method": "gptq", "bits": 4})"));
+  EXPECT_EQ(formats_of(read_model(folder)), "int4 0,1,2,3");
+}
+
 TEST_F(Files, RefusesWhatIsNotAConfig) {
   const auto error_for = [](const std::filesystem::path& path) {
     return error_of([&] { std::ignore = read_model(path); });
