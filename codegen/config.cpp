@@ -33,7 +33,7 @@ Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
       return "rows must be 16-64, depth 32-256 and warps 2-16, all powers of two, with 1-16 stages";
     }
     if (spec.gemm_only && config.tokens * spec.top_k > 32 * tile.warps) return "each slot needs a thread to list it";
-    if (!spec.gemm_only && config.tokens > tile.warps) return "each token needs a warp to route it";
+    if (config.tokens > tile.warps) return "each token needs a warp to route it";
     if (config.tokens * tile.rows / 2 > 32 * tile.warps) return "each pair of outputs needs a thread";
   }
   return {};

@@ -139,8 +139,7 @@ class FewGemm {
   static constexpr int weight_tiles = G::weight_tiles(Shape::rows);
   static constexpr int tile_columns = Shape::rows / G::halves;
   static constexpr int pieces_per_expert = ceil_div(G::depth, Shape::depth);
-  static_assert(Shape::tokens <= (Layer::gemm_only ? 8 : smaller(warps, 8)) &&
-                Shape::tokens * tile_columns / 2 <= Shape::threads);
+  static_assert(Shape::tokens <= smaller(warps, 8) && Shape::tokens * tile_columns / 2 <= Shape::threads);
 
   struct Stage {
     Weights weights;
