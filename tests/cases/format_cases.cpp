@@ -177,7 +177,7 @@ void check_compact_slots(const Layer& compact, const Layer& wide) {
   const Tensor wide_output = wide.run(call).output;
   std::vector<std::vector<double>> expected;
   for (int row = 0; row < compact.max_tokens; ++row) expected.push_back(wide_output.row(row));
-  expect_output_near(compact.run(call).output, expected, {0.008, 0.009});
+  expect_output_near(compact.run(call).output, expected, {.row = 0.009, .output = 0.008});
   compact.check(compact.call(5, {.seed = 1, .supplied_ids = true, .residual = true, .tiny_weights = true}));
   check_zero_rows_and_blocks(compact);
   check_nan_stays_nan(compact);
