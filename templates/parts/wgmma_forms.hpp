@@ -204,8 +204,9 @@ struct DecodedForm {
 
  private:
   static constexpr bool wna16 = Layer::weight_layout == WeightLayout::wna16;
-  /// Two of wna16's slices can then share the work on their scales and addresses.
-  static constexpr int unrolled = wna16 && Codes::terms == 1 ? 2 : 1;
+  /// Two of wna16's slices can then share the work on their scales and addresses. With only one width, and so no jump
+  /// between the products, ptxas would serialise them.
+  static constexpr int unrolled = wna16 && Codes::terms == 1 && Shape::tokens > 16 ? 2 : 1;
 
   template <class Ring>
   static MOEJIT_DEVICE auto loader(Ring& ring, Weights& weights, u32 tile_k) {

@@ -105,6 +105,16 @@ TEST(Features, GemmsOnOtherLibrariesLayoutsCompileCleanly) {
     for (const codegen::Program& program : {plan.front(), plan.back()}) {
       kernels[fmt::format("{} for {}", to_string(program.config), codegen::name_of(layout))] = program.kernels.back();
     }
+    const Spec deep{.experts = 8,
+                    .top_k = 1,
+                    .hidden = 14336,
+                    .intermediate = 4096,
+                    .weights = WeightFormat::int4,
+                    .activation = Activation::none,
+                    .gemm_only = true,
+                    .weight_layout = layout};
+    kernels[fmt::format("the narrowest wgmma tile for {}", codegen::name_of(layout))] =
+        codegen::generate(deep, target, codegen::default_config(deep, target, 32), 32).kernels.back();
   }
   expect_clean_compiles(kernels, target);
 }
