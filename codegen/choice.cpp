@@ -97,11 +97,12 @@ class Chooser {
   /// Where there are too few blocks to fill the GPU twice over, each has more warps.
   void offer_few_alone(int tokens) {
     // Each block reads the list of slots, which a short K does not repay.
-    const bool wide = spec_.weight_layout == WeightLayout::marlin ||
-                      (spec_.weight_layout == WeightLayout::wna16 && spec_.hidden < 2048);
+    const bool wna16 = spec_.weight_layout == WeightLayout::wna16;
+    const bool wide = spec_.weight_layout == WeightLayout::marlin || (wna16 && spec_.hidden < 2048);
     const int rows = wide ? 64 : is_packed(spec_) || spec_.transposed ? 32 : 16;
-    const int depth = is_bytewise(spec_) || spec_.weight_layout == WeightLayout::wna16 ? 256 : 128;
+    const int depth = is_bytewise(spec_) || wna16 ? 256 : 128;
     const auto offer_tile = [&](const Tile& tile) { offer({Family::few, tokens, tile, tile}); };
+    if (wna16 && spec_.hidden <= 1024) offer_tile({32, 128, 1, 8});
     if (wide && spec_.hidden <= 1024) offer_tile({rows, 64, 2, 8});
     if (used_experts() * spec_.intermediate <= usual_sms * rows && spec_.hidden >= 32 * depth)
       offer_tile({rows, depth, 2, 16});
@@ -126,6 +127,9 @@ class Chooser {
       ups = {{32, 256, 2, 4}, {32, 128, 2, 8}, {32, 256, 2, 8}};
       downs = {{16, 256, 2, 16}, {16, 256, 3, 8}, {32, 128, 3, 16}, {16, 128, 2, 8}};
       if (tokens == 1) std::swap(ups[0], ups[1]);
+      // Half as many warps start sooner beside the up kernel, where their stages still hold all of the weights.
+      if (tokens == 1 && slots_per_token(spec_) * ceil_div(spec_.intermediate, 256) <= 24)
+        std::swap(downs[0], downs[1]);
     } else if (uses_selection_bias(spec_)) {
       // Such a router is slow enough to matter, and smaller blocks all start, and so route, at once.
       std::swap(ups[0], ups[2]);
@@ -163,8 +167,8 @@ class Chooser {
   }
 
   /// L2 holds about 16 MB of slot outputs anyway, and a wide expert's GEMMs dwarf them.
-  [[nodiscard]] bool compacting_may_pay() const {
-    return spec_.intermediate <= 1536 && std::int64_t{2} * tokens_ * slots_per_token(spec_) * spec_.hidden >= 16 << 20;
+  [[nodiscard]] bool compacting_pays() const {
+    return spec_.intermediate <= 1024 && std::int64_t{2} * tokens_ * slots_per_token(spec_) * spec_.hidden >= 16 << 20;
   }
 
   /// A packed stage holds few bytes, so it takes all the stages that fit to keep memory busy.
@@ -207,9 +211,10 @@ class Chooser {
       if (mean_rows() <= 16 && busiest_rows() <= 64) offer(wgmma_config(64, 256, 4));
       for (const bool copies : {false, true}) {
         Config config = wgmma_config(128, 256, 4, copies);
-        offer(config);
-        config.compact = compacting_may_pay();
-        offer(config);
+        for (const bool compact : {compacting_pays(), false}) {
+          config.compact = compact;
+          offer(config);
+        }
       }
       if (busiest_rows() <= 32) offer(wgmma_config(16, 256, 6));
     } else if (is_packed(spec_)) {

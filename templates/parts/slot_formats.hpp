@@ -105,9 +105,17 @@ struct CompactSlots {
     for (int i = 0; i < 8; ++i) result.bits.words[i] = reinterpret_cast<const u32*>(row + first_column(part))[4 * i];
     return result;
   }
+  /// The whole warp calls it. Neighbours swap pairs of columns, so that each store of a quad fills a sector.
   static MOEJIT_DEVICE void write(u16* row, u32 part, const Result& result) {
+    const bool odd = part % 2 != 0;
     MOEJIT_UNROLL
-    for (int i = 0; i < 8; ++i) reinterpret_cast<u32*>(row + first_column(part))[4 * i] = result.bits.words[i];
+    for (int i = 0; i < 8; i += 2) {
+      const u32 first = result.bits.words[i];
+      const u32 second = result.bits.words[i + 1];
+      const u32 theirs = ptx::shuffle(odd ? first : second, lane_index() ^ 1);
+      *reinterpret_cast<Bits<8>*>(row + first_column(part & ~1U) +
+                                  8 * (i + odd)) = {{odd ? theirs : first, odd ? second : theirs}};
+    }
   }
 
  private:

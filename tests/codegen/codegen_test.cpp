@@ -114,7 +114,7 @@ TEST(Config, AnIllegalOneIsRefusedWithItsReason) {
   EXPECT_THAT([&] { return generate(qwen, {86}, deep, 16384); }, ThrowsMessage<Failure>(HasSubstr("shared memory")));
 }
 
-TEST(Config, OnlyLargeCallsOfFp8LayersTryCompactSlots) {
+TEST(Config, OnlyLargeCallsOfFp8LayersHaveCompactSlots) {
   const auto is_tried = [](const Spec& spec, int tokens) {
     return std::ranges::any_of(candidate_configs(spec, {90}, tokens), &Config::compact);
   };
@@ -124,7 +124,7 @@ TEST(Config, OnlyLargeCallsOfFp8LayersTryCompactSlots) {
     EXPECT_FALSE(is_tried(spec, 16384));
   }
   spec.weights = WeightFormat::fp8_block;
-  EXPECT_TRUE(is_tried(spec, 16384));
+  EXPECT_TRUE(default_config(spec, {90}, 16384).compact);
   EXPECT_FALSE(is_tried(spec, 256));
   spec.batch_invariant = true;
   EXPECT_FALSE(is_tried(spec, 16384));
