@@ -127,9 +127,9 @@ class Chooser {
       ups = {{32, 256, 2, 4}, {32, 128, 2, 8}, {32, 256, 2, 8}};
       downs = {{16, 256, 2, 16}, {16, 256, 3, 8}, {32, 128, 3, 16}, {16, 128, 2, 8}};
       if (tokens == 1) std::swap(ups[0], ups[1]);
-      // Half as many warps start sooner beside the up kernel, where their stages still hold all of the weights.
-      if (tokens == 1 && slots_per_token(spec_) * ceil_div(spec_.intermediate, 256) <= 24)
-        std::swap(downs[0], downs[1]);
+      // Three up blocks on an SM leave registers for a down block of only eight warps to start early.
+      const int up_blocks = slots_per_token(spec_) * ceil_div(spec_.intermediate, 16);
+      if (tokens == 1 && ceil_div(up_blocks, usual_sms) == 3) std::swap(downs[0], downs[1]);
     } else if (uses_selection_bias(spec_)) {
       // Such a router is slow enough to matter, and smaller blocks all start, and so route, at once.
       std::swap(ups[0], ups[2]);
