@@ -20,6 +20,10 @@ _bare_layer = _layer.op
 _bare_plain_layer = ops.plain_layer.default.op
 _untraced_call = Module.__call__
 
+# `forward` asks about gradients itself, and PyTorch's stand-in for a missing backward costs half a microsecond.
+_library = torch.library.Library("moejit", "IMPL")
+_library.impl("plain_layer", torch.library.fallthrough_kernel, "Autograd")
+
 _FP32_SUFFIXES = ("_scale", "_scales", "smoothing", "selection_bias")
 _NO_BACKWARD = "moejit is for inference and has no gradients; train with another implementation"
 

@@ -267,6 +267,9 @@ def test_a_cast_rounds_no_scale_code_or_selection_bias(cast):
 
 def test_gradients_are_a_clear_error():
     x, *others = on("meta", *random_experts())
+    logits = x.new_empty(TOKENS, EXPERTS, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        moejit.MoeLayer(*others[:2], top_k=TOP_K)(x, logits).sum().backward()
     result = moejit.fused_experts(x.requires_grad_(), *others)
     with pytest.raises(NotImplementedError, match="no gradients"):
         result.sum().backward()
