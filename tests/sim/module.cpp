@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 
 namespace moejit::sim {
 namespace {
@@ -46,19 +47,32 @@ std::string compile_command() {
   return command;
 }
 
+/// Of every file that a kernel can include. Reading them once is far quicker than preprocessing each kernel.
+std::size_t hash_of_headers() {
+  std::size_t sum = 0;
+  for (const char* folder : {"tests/sim/host", "templates", "include"}) {
+    for (const fs::directory_entry& file : fs::recursive_directory_iterator(fs::path(MOEJIT_SOURCE_DIR) / folder)) {
+      if (!file.is_regular_file()) continue;
+      std::ostringstream text;
+      text << file.path() << std::ifstream(file.path()).rdbuf();
+      sum += std::hash<std::string>{}(text.str());
+    }
+  }
+  return sum;
+}
+
 std::string build(const codegen::KernelSource& source) {
+  static const std::size_t headers = hash_of_headers();
   const fs::path folder = MOEJIT_SIM_KERNEL_DIR;
+  const std::size_t key = headers + std::hash<std::string>{}(compile_command() + source.text);
+  std::string path = (folder / fmt::format("{:016x}.so", key)).string();
+  if (fs::exists(path)) return path;
+
   fs::create_directories(folder);
   const std::string scratch = (folder / std::to_string(gettid())).string();
   std::ofstream(scratch + ".cpp") << source.text;
-
-  const std::string command = fmt::format("{} -x c++ - <{}", compile_command(), shell_word(scratch + ".cpp"));
-  const std::size_t key = std::hash<std::string>{}(compile_command() + output_of(command + " -E"));
-  std::string path = (folder / fmt::format("{:016x}.so", key)).string();
-  if (!fs::exists(path)) {
-    output_of(fmt::format("{} -o {}", command, shell_word(scratch)));
-    fs::rename(scratch, path);
-  }
+  output_of(fmt::format("{} -x c++ - <{} -o {}", compile_command(), shell_word(scratch + ".cpp"), shell_word(scratch)));
+  fs::rename(scratch, path);
   fs::remove(scratch + ".cpp");
   return path;
 }
