@@ -11,7 +11,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from typing_extensions import Self, Unpack
 
 from moejit._arguments import CallTensors, LayerArguments, describe
-from moejit._library import ops
+from moejit._library import implementations, ops
 
 _layer = ops.layer.default
 _layer_out = ops.layer_out.default
@@ -21,8 +21,7 @@ _bare_plain_layer = ops.plain_layer.default.op
 _untraced_call = Module.__call__
 
 # `forward` asks about gradients itself, and PyTorch's stand-in for a missing backward costs half a microsecond.
-_library = torch.library.Library("moejit", "IMPL")
-_library.impl("plain_layer", torch.library.fallthrough_kernel, "Autograd")
+implementations.impl("plain_layer", torch.library.fallthrough_kernel, "Autograd")
 
 _FP32_SUFFIXES = ("_scale", "_scales", "smoothing", "selection_bias")
 _NO_BACKWARD = "moejit is for inference and has no gradients; train with another implementation"

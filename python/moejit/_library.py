@@ -10,6 +10,7 @@ import torch
 _moejit.preload_nvrtc()
 torch.ops.load_library(str(_moejit.ROOT / "lib" / "libmoejit_torch.so"))
 ops = torch.ops.moejit
+implementations = torch.library.Library("moejit", "IMPL")
 
 
 def configure(

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from moejit._library import ops
-
-_library = torch.library.Library("moejit", "IMPL")
+from moejit._library import implementations, ops
 
 
 def _fake_of(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -135,6 +133,8 @@ def _marlin_gemm_without_act_order(*given: Any) -> Tensor:
     return _moe_wna16_marlin_gemm(*whole)
 
 
-_library.impl("moe_wna16_gemm", _moe_wna16_gemm, "CompositeImplicitAutograd")
-_library.impl("moe_wna16_marlin_gemm", _moe_wna16_marlin_gemm, "CompositeImplicitAutograd")
-_library.impl("moe_wna16_marlin_gemm.without_act_order", _marlin_gemm_without_act_order, "CompositeImplicitAutograd")
+implementations.impl("moe_wna16_gemm", _moe_wna16_gemm, "CompositeImplicitAutograd")
+implementations.impl("moe_wna16_marlin_gemm", _moe_wna16_marlin_gemm, "CompositeImplicitAutograd")
+implementations.impl(
+    "moe_wna16_marlin_gemm.without_act_order", _marlin_gemm_without_act_order, "CompositeImplicitAutograd"
+)
