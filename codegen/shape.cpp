@@ -105,6 +105,12 @@ int wgmma_bytes(const Spec& spec, const Config& config, int jobs) {
   return spec.weights == WeightFormat::native ? bytes : aligned(bytes, 1024);
 }
 
+/// Registers must hold a step's tokens, and the step must outlast their load. The order of K changes the sums' bits.
+bool wgmma_permutes_k(const Spec& spec, const Config& config) {
+  return spec.weight_layout == WeightLayout::wna16 && packing_of(spec).code_bits() == 4 && config.up.depth == 256 &&
+         config.tokens <= 48 && spec.layout == Layout::tokens && !copies_input(spec, config) && !spec.batch_invariant;
+}
+
 Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) {
   int jobs = most_jobs;
   while (jobs > 2 && wgmma_bytes(spec, config, jobs) > target.shared_bytes()) --jobs;
@@ -116,6 +122,7 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
                                                  {"tile_unit", tile_unit(spec, config)},
                                                  {"slices", wgmma_slices(spec, config)},
                                                  {"term_window", term_window},
+                                                 {"permutes_k", wgmma_permutes_k(spec, config)},
                                                  {"compact", config.compact},
                                                  {"box_rows", token_box_rows(config)},
                                                  {"resident_blocks", shape.resident_blocks},

@@ -3,6 +3,7 @@
 
 #include "parts/basics.hpp"
 #include "ptx/copy.hpp"
+#include "ptx/number.hpp"
 
 namespace moejit::device {
 
@@ -24,6 +25,13 @@ struct SharedTile {
   /// The pattern repeats every 8 lines: at(line + more, c) is offset_of(more) bytes past at(line + more % 8, c).
   static constexpr u32 offset_of(u32 more) { return more / 8 * 8 * Width * 2; }
 };
+
+/// Eight of a token's values, paired as a word of eight 4-bit weights decodes: 0 with 4, 1 with 5, and so on.
+MOEJIT_DEVICE void pair_as_nibbles(u32 (&pairs)[4], const Chunk& eight) {
+  MOEJIT_UNROLL
+  for (int i = 0; i < 4; ++i)
+    pairs[i] = ptx::permute_bytes(eight.pairs[i / 2], eight.pairs[2 + i / 2], 0x5410 + i % 2 * 0x2222);
+}
 
 /// Gathers up to `Tokens` scattered rows into tiles, `Depth` elements at a time. A line without a row is left as it
 /// was: it reaches only its own column of the product, which nobody reads. The tiles of `StageDepth` are always

@@ -67,9 +67,7 @@ class WarpMma {
         if constexpr (Permuted) {
           const Chunk eight =
               *tokens.at(first_token + 8 * n + lane / 4 % smaller(Tokens, 8), k / 8 + 2 * pair + lane % 4);
-          MOEJIT_UNROLL
-          for (int i = 0; i < 4; ++i)
-            b[i] = ptx::permute_bytes(eight.pairs[i / 2], eight.pairs[2 + i / 2], 0x5410 + i % 2 * 0x2222);
+          pair_as_nibbles(b, eight);
         } else {
           ptx::load_matrices<false>(
               b, tokens.at(first_token + 8 * n + lane % smaller(Tokens, 8), k / 8 + 2 * pair + lane / 8));

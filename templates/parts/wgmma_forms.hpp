@@ -135,7 +135,7 @@ struct PackedWeights {
 
 template <class Layer, class Shape>
 struct ForeignWeights
-    : decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows, Shape::depth, false, Shape::term_window>()) {
+    : decltype(foreign_tile_of<Gemm<Layer, true>, Shape::rows, Shape::depth, Shape::permutes_k, Shape::term_window>()) {
   MOEJIT_DEVICE void fetch(const WeightOrigin& origin, int k, ptx::Barrier* full) {
     constexpr bool marlin = Layer::weight_layout == WeightLayout::marlin;
     ptx::arrive_expecting(full, sizeof this->codes);
