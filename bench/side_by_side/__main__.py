@@ -16,7 +16,7 @@ from .remote import REFERENCE, Failure, Remote
 from .report import OURS, report
 from .suite import Line, Row, layer_name, read_suite
 
-REPLAYS = 7
+TURNS = 7
 RESULT_COLUMNS = ("contender", "version", "time_us", "error", "measured_distinct_experts", "config", "trials", "status")
 CONTENDERS = sorted((module.name for module in pkgutil.iter_modules(contenders.__path__)), key=OURS.__ne__)
 
@@ -48,11 +48,10 @@ def measure(row: Row, reference: Remote, remotes: list[Remote]) -> list[Line]:
     for remote in running():
         with cell_of(remote) as cell:
             cell.update(remote.call("choose", row, expected))
-    for replay in range(REPLAYS):
-        # Where power binds, the turn before matters, so the order alternates.
-        for remote in running()[:: 1 if replay % 2 else -1]:
+    for _ in range(1 if row.is_sustained else TURNS):
+        for remote in running():
             with cell_of(remote):
-                times[remote].append(remote.call("time"))
+                times[remote].append(remote.call("time", row))
     for remote in running():
         cells[remote]["time_us"] = f"{statistics.median(times[remote]):.1f}"
     results = {**dict.fromkeys(RESULT_COLUMNS, ""), "measured_distinct_experts": f"{distinct:.2f}"}

@@ -21,6 +21,9 @@ ERROR_BOUND = 0.02
 FP8_ERROR_BOUND = 0.08
 SHORT_GRAPH_US = 2000
 HEAD_START_CYCLES = 300_000
+# At its power limit an H100 takes 0.3 s to settle on a clock, and then drops it by up to a quarter once a second.
+SETTLING_US = 300_000
+POWER_CYCLE_US = 1_000_000
 
 
 class Reference:
@@ -51,17 +54,18 @@ class Graph:
         finally:
             self.graph.capture_end()
 
-    def time(self, warm_up: bool) -> float:
+    def time(self, warm_ups: int, replays: int = 1) -> float:
         """Microseconds for a call. Work is queued first, so that the host's launch is not in the time."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(HEAD_START_CYCLES)
-        if warm_up:
+        for _ in range(warm_ups):
             self.graph.replay()
         start.record()
-        self.graph.replay()
+        for _ in range(replays):
+            self.graph.replay()
         end.record()
         end.synchronize()
-        self.last_us = start.elapsed_time(end) * 1000
+        self.last_us = start.elapsed_time(end) * 1000 / replays
         return self.last_us / len(self.outputs)
 
     def error(self, expected: Tensor) -> float:
@@ -116,12 +120,15 @@ class Contender:
         return True
 
     def choose(self, row: Row, expected: numpy.ndarray) -> dict[str, str]:
-        """Times and checks each variant once, and keeps the fastest right one. Returns columns of the result."""
+        """Times and checks each variant, and keeps the fastest right one. Returns columns of the result."""
         bound = FP8_ERROR_BOUND if row.layer.weights == "fp8_block" else ERROR_BOUND
         wanted = torch.from_numpy(expected).cuda()
         right = []
+        # The clock depends on what ran before, so each variant has a trial early and one late.
+        warm_ups = int(row.tokens <= 16)
+        earlier = {config: graph.time(warm_ups) for config, graph in reversed(self.graphs.items())}
         for config, graph in self.graphs.items():
-            time_us = graph.time(warm_up=row.tokens <= 16)
+            time_us = min(earlier[config], graph.time(warm_ups))
             if (error := graph.error(wanted)) <= bound:
                 right.append((time_us, config, error))
             else:
@@ -132,10 +139,13 @@ class Contender:
         trials = "; ".join(f"{config}: {time_us:.1f}" for time_us, config, _ in sorted(right))
         return {"config": self.chosen, "error": f"{error:.4f}", "trials": trials, "status": "ok"}
 
-    def time(self) -> float:
+    def time(self, row: Row) -> float:
         graph = self.graphs[self.chosen]
+        if row.is_sustained:
+            graph.time(0, round(SETTLING_US / graph.last_us) or 1)
+            return graph.time(0, round(POWER_CYCLE_US / graph.last_us) or 1)
         # A short graph would feel the instruction caches that the other contenders' turns emptied.
-        return graph.time(warm_up=graph.last_us < SHORT_GRAPH_US)
+        return graph.time(warm_ups=int(graph.last_us < SHORT_GRAPH_US))
 
     @contextmanager
     def _rejecting(self, row: Row, config: str) -> Iterator[None]:

@@ -40,6 +40,11 @@ class Row:
         return 24 if self.tokens <= 16 else 8 if self.tokens <= 1024 else 4
 
     @property
+    def is_sustained(self) -> bool:
+        """Whether it is timed in one long run, as the power limit may bind it."""
+        return self.rows_per_expert > 100
+
+    @property
     def slots(self) -> int:
         return self.tokens * self.layer.top_k
 
