@@ -160,6 +160,12 @@ class Chooser {
   /// A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
   [[nodiscard]] bool copy_pays(int least_rows) const { return spec_.intermediate >= 2048 && mean_rows() > least_rows; }
 
+  /// Permuting K spares wna16 a tenth of its time, and each token's copy costs as much as that in about 64 weight rows.
+  [[nodiscard]] bool permuting_pays(int tile_tokens) const {
+    return can_permute_input(spec_) &&
+           64 * std::min<double>(mean_rows(), tile_tokens) <= 1.0 * spec_.top_k * spec_.intermediate;
+  }
+
   /// A pair reads an expert's weights once for two tiles, but rounds their number up to an even one. That pays where
   /// an expert has about two tiles, or so many rows and weights that the rounding is lost in them.
   [[nodiscard]] bool pairs_pay() const {
@@ -175,7 +181,7 @@ class Chooser {
   void offer_packed_wgmma_tile(int tokens, int depth, bool copies = false, int resident_blocks = 1) {
     for (int stages = 16; stages > 2; --stages) {
       const Tile tile{256, depth, stages, 8};
-      const Config config{Family::wgmma, tokens, tile, tile, copies};
+      const Config config{Family::wgmma, tokens, tile, tile, copies || permuting_pays(tokens)};
       if (resident_wgmma_blocks(spec_, target_, config) == resident_blocks && offer(config)) return;
     }
   }

@@ -152,9 +152,10 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
       std::min(config.up.depth, config.down.depth) < 128) {
     return "batch_invariant needs each scale's 128 of K in one stage";
   }
-  if (config.copies_input && (config.family != Family::wgmma || spec.layout != Layout::tokens || spec.gemm_only ||
-                              copies_input(spec, {config.family, 0, {}, {}}))) {
-    return "copying the input is a choice only where a layer's wgmma kernel would otherwise gather it";
+  if (config.copies_input &&
+      (config.family != Family::wgmma || spec.layout != Layout::tokens ||
+       (spec.gemm_only && !can_permute_input(spec)) || copies_input(spec, {config.family, 0, {}, {}}))) {
+    return "copying the input is a choice only where wgmma would gather it, in a layer or for wna16's 4-bit weights";
   }
   if (config.paired && (config.family != Family::wgmma || is_packed(spec))) {
     return "only the wgmma kernel's blocks pair up, and only for weights that are not packed";

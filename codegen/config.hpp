@@ -33,7 +33,7 @@ struct Config {
   int tokens = 0;  ///< The most tokens that a block multiplies at once
   Tile up;
   Tile down;                  ///< wgmma: the same as `up`
-  bool copies_input = false;  ///< wgmma: the input is copied into expert order, which spares the GEMM a gather
+  bool copies_input = false;  ///< wgmma: the input is copied first, into expert order or for wna16 with K permuted
   bool paired = false;        ///< wgmma: two blocks take twice the tokens, and share one read of the weights
   bool compact = false;       ///< wgmma: slot outputs travel to the sum in 10 bits instead of 16
 

@@ -56,6 +56,7 @@ std::uintptr_t divide_workspace(const Spec& spec, int tokens, std::uintptr_t add
     take(scratch.slot_ranks, slots);
   }
   if (sums || spec.act_order || is_bytewise(spec)) take(scratch.slot_rows, slots * spec.hidden);
+  if (can_permute_input(spec)) take(scratch.slot_rows, int64_t{tokens} * spec.hidden);
   if (is_bytewise(spec)) {
     take(scratch.input_bytes, spec.layout == Layout::tokens ? int64_t{tokens} * spec.hidden : 0);
     take(scratch.activation_bytes, activations);

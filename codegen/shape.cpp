@@ -105,12 +105,6 @@ int wgmma_bytes(const Spec& spec, const Config& config, int jobs) {
   return spec.weights == WeightFormat::native ? bytes : aligned(bytes, 1024);
 }
 
-/// Registers must hold a step's tokens, and the step must outlast their load. The order of K changes the sums' bits.
-bool wgmma_permutes_k(const Spec& spec, const Config& config) {
-  return spec.weight_layout == WeightLayout::wna16 && packing_of(spec).code_bits() == 4 && config.up.depth == 256 &&
-         config.tokens <= 48 && spec.layout == Layout::tokens && !copies_input(spec, config) && !spec.batch_invariant;
-}
-
 Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) {
   int jobs = most_jobs;
   while (jobs > 2 && wgmma_bytes(spec, config, jobs) > target.shared_bytes()) --jobs;
@@ -122,7 +116,7 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
                                                  {"tile_unit", tile_unit(spec, config)},
                                                  {"slices", wgmma_slices(spec, config)},
                                                  {"term_window", term_window},
-                                                 {"permutes_k", wgmma_permutes_k(spec, config)},
+                                                 {"permutes_k", permutes_input(spec, config)},
                                                  {"compact", config.compact},
                                                  {"box_rows", token_box_rows(config)},
                                                  {"resident_blocks", shape.resident_blocks},
@@ -158,8 +152,16 @@ int tile_unit(const Spec& spec, const Config& config) {
   return quantizes_activations(spec, config) && config.tokens >= 64 ? 64 : 16;
 }
 
+bool can_permute_input(const Spec& spec) {
+  // Another order of K gives the sums other bits.
+  return spec.weight_layout == WeightLayout::wna16 && packing_of(spec).code_bits() == 4 &&
+         spec.layout == Layout::tokens && !spec.act_order && !spec.batch_invariant;
+}
+
+bool permutes_input(const Spec& spec, const Config& config) { return config.copies_input && can_permute_input(spec); }
+
 bool copies_input(const Spec& spec, const Config& config) {
-  if (config.copies_input) return true;
+  if (config.copies_input) return !can_permute_input(spec);
   if (quantizes_activations(spec, config)) return !spec.quantized_input && spec.layout != Layout::tokens;
   return spec.act_order || spec.quantized_input;
 }
@@ -175,7 +177,8 @@ std::vector<Step> steps_of(const Spec& spec, const Config& config, int tokens) {
   std::vector<Step> steps{Step::route_and_sort};
   const bool two_launches = spec.gemm_only ? tokens * spec.top_k > 4096 : tokens > 32;
   if (routes && two_launches) steps = {Step::route, Step::sort};
-  if (copies_input(spec, config) || (quantizes_activations(spec, config) && !spec.quantized_input)) {
+  if (copies_input(spec, config) || permutes_input(spec, config) ||
+      (quantizes_activations(spec, config) && !spec.quantized_input)) {
     steps.push_back(Step::copy_input);
   }
   if (config.family == Family::wgmma) {
@@ -202,6 +205,7 @@ Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& 
                             {"blocks_per_tile", copy_blocks_per_tile},
                             {"goes_by_tiles", copies_by_tiles(spec, config)},
                             {"sorts", copies_input(spec, config)},
+                            {"permutes_k", permutes_input(spec, config)},
                             {"quantizes", quantizes_activations(spec, config)}}};
     case Step::sum: return sum_shape(spec, target);
     default: return sort_shape(spec);

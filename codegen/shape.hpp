@@ -25,6 +25,11 @@ struct Shape {
 /// Into expert order: by choice, or because the up GEMM cannot read or gather it as it is.
 [[nodiscard]] bool copies_input(const Spec& spec, const Config& config);
 
+/// A lane of wgmma needs a byte from each of wna16's words. With K permuted in a copy of each token, it takes whole
+/// ones.
+[[nodiscard]] bool can_permute_input(const Spec& spec);
+[[nodiscard]] bool permutes_input(const Spec& spec, const Config& config);
+
 /// The copy then takes the sorted rows tile by tile, since it has no list of each token's places.
 [[nodiscard]] bool copies_by_tiles(const Spec& spec, const Config& config);
 

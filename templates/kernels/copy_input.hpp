@@ -1,10 +1,11 @@
 // Copies the input, into expert order or once for each token, in the form that the up GEMM reads: as it is, in 8 bits,
-// back from 8 bits, or with its columns in each expert's own order. A warp takes a run of one token's columns, and
-// serves all of its slots.
+// back from 8 bits, or with its columns in each expert's own order or in the one that wna16 decodes fastest. A warp
+// takes a run of one token's columns, and serves all of its slots.
 #pragma once
 
 #include "parts/decode.hpp"
 #include "parts/quantize.hpp"
+#include "parts/shared_tile.hpp"
 
 namespace moejit::device {
 
@@ -70,6 +71,10 @@ class InputCopier {
       MOEJIT_UNROLL
       for (int i = 0; i < in_flight; ++i) narrow[i] = quantize<Up>(args, wide[i]);
     }
+    if constexpr (Shape::permutes_k) {
+      MOEJIT_UNROLL
+      for (Chunk& chunk : wide) chunk = permute(chunk);
+    }
 
     constexpr int batch = Layer::act_order ? 1 : smaller(copies, 8);
     MOEJIT_NO_UNROLL
@@ -103,6 +108,23 @@ class InputCopier {
       const u32 pair = Exact::from_bytes<byte_type<Layer>>(value.bytes.words[i / 2] >> 16 * (i % 2));
       chunk.pairs[i] = ptx::pack<Layer::dtype>(element_of<Type::bf16>(pair, 0) * value.scale,
                                                element_of<Type::bf16>(pair, 1) * value.scale);
+    }
+    return chunk;
+  }
+
+  /// A quad's 32 of K, in the order in which its lanes decode a word of wna16's each: lane i takes every lane's pair i.
+  static MOEJIT_DEVICE Chunk permute(const Chunk& eight) {
+    Chunk chunk;
+    pair_as_nibbles(chunk.pairs, eight);
+    MOEJIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int distance = 1 + i / 2;
+      u32& low = chunk.pairs[i % 2 * (3 - distance)];
+      u32& high = (&low)[distance];
+      const bool is_high = (lane_index() & distance) != 0;
+      const u32 other = ptx::shuffle(is_high ? low : high, lane_index() ^ distance);
+      low = is_high ? other : low;
+      high = is_high ? high : other;
     }
     return chunk;
   }

@@ -84,7 +84,6 @@ class WgmmaLayer {
   static constexpr int all_registers = 3 * (65536 / 384 / Shape::resident_blocks / 8 * 8);
   static constexpr int feeding_registers = Shape::resident_blocks > 1         ? 48
                                            : quantizes                        ? 56
-                                           : Shape::permutes_k                ? 136
                                            : (foreign&& Shape::tokens <= 128) ? 88
                                            : foreign || gathers               ? 72
                                                                               : 40;

@@ -7,8 +7,6 @@
 
 #include "parts/job_queue.hpp"
 #include "parts/quantize.hpp"
-#include "parts/shared_tile.hpp"
-#include "ptx/mma.hpp"
 
 namespace moejit::device {
 
@@ -34,7 +32,8 @@ class TokenFeed {
 
     const Rows source = quantizes && !reads_callers_bytes
                             ? Rows{reinterpret_cast<u16*>(params.scratch.input_bytes), width}
-                            : params.args.input;
+                        : Shape::permutes_k ? Rows{params.scratch.slot_rows, width}
+                                            : params.args.input;
     const auto token_at = [&](int line) { return token_of<Layer>(rows[line].slot); };
     const int mine = static_cast<int>(warp_index() % 2 * 32 + fresh_lane_index());
     const int first_line = mine / 8;
@@ -57,24 +56,18 @@ class TokenFeed {
       MOEJIT_UNROLL
       for (int step = 0; step < unrolled_steps; ++step, ring.position.advance()) {
         if (steps % unrolled_steps != 0 && first_step + step == steps) return;
-        const auto inside = [&](int k) {
-          return width % stage_width == 0 || first_step * stage_width + k + first_k < width;
-        };
-        if constexpr (Shape::permutes_k) {
-          static_assert(unrolled_steps == 1);
-          fill_permuted(ring, sources, job.tile.rows, inside);
-        } else {
-          auto& stage = ring.wait_until_empty();
-          MOEJIT_UNROLL
-          for (int i = 0; i < Shape::slices * count; ++i) {
-            const int k = step * stage_width + 64 * (i / count);
-            const bool exists = 8 * (i % count / sharing * sharing) < lines_left;
-            ptx::copy_row_async<true>(stage.tokens[0].at(first_line, first_k / 8), 1024 * i, sources[i % count] + k,
-                                      exists, inside(k));
-          }
-          if constexpr (quantizes) scales.copy(stage, first_step + step);
-          ptx::arrive_after_copies(ring.filling());
+        auto& stage = ring.wait_until_empty();
+        MOEJIT_UNROLL
+        for (int i = 0; i < Shape::slices * count; ++i) {
+          const int slice = i / count;
+          const int k = step * stage_width + 64 * slice;
+          const bool inside = width % stage_width == 0 || first_step * stage_width + k + first_k < width;
+          const bool exists = 8 * (i % count / sharing * sharing) < lines_left;
+          ptx::copy_row_async<true>(stage.tokens[0].at(first_line, first_k / 8), 1024 * i, sources[i % count] + k,
+                                    exists, inside);
         }
+        if constexpr (quantizes) scales.copy(stage, first_step + step);
+        ptx::arrive_after_copies(ring.filling());
       }
     }
   }
@@ -122,35 +115,6 @@ class TokenFeed {
   /// The line of the tile whose row stands in for this one.
   static MOEJIT_DEVICE int nearest_line(const Job& job, int line) {
     return smaller(line, larger(job.tile.rows - 1, 0));
-  }
-
-  /// Takes one step's tokens through registers, to put each 32 of K in the order in which wna16's words decode. Two
-  /// warps' work on a few tokens spares eight warps an instruction for each pair of weights.
-  template <class Ring, int Count, class Inside>
-  static MOEJIT_DEVICE void fill_permuted(Ring& ring, const u16* const (&sources)[Count], int rows, Inside inside) {
-    const int first_line = warp_index() % 2 * 4;
-    const auto for_each_chunk = [&](auto work) {
-      MOEJIT_UNROLL
-      for (int i = 0; i < Count; ++i) {
-        if (8 * i + first_line >= rows) break;
-        MOEJIT_UNROLL
-        for (int slice = 0; slice < Shape::slices; ++slice) work(i, slice);
-      }
-    };
-    Chunk chunks[Count][Shape::slices];
-    for_each_chunk([&](int i, int slice) {
-      chunks[i][slice] = inside(64 * slice) ? *reinterpret_cast<const Chunk*>(sources[i] + 64 * slice) : Chunk{};
-    });
-    auto& stage = ring.wait_until_empty();
-    // A quad has 32 of K. Its lanes' first pairs make the first chunk of that, and so on.
-    const int quad = lane_index() % 8;
-    Chunk* first = stage.tokens[0].at(first_line + quad / 2, quad % 2 * 4 + lane_index() / 8);
-    for_each_chunk([&](int i, int slice) {
-      u32 pairs[4];
-      pair_as_nibbles(pairs, chunks[i][slice]);
-      ptx::store_matrices<false>(first + 64 * (slice * Count + i), pairs);
-    });
-    ptx::arrive(ring.filling());
   }
 
   /// One thread's share of the scales of a job's tokens, step by step.

@@ -28,7 +28,9 @@ class WeightFeed {
     constexpr int piece = 4096;
     constexpr i64 expert_bytes =
         foreign ? i64{Up::columns} * Up::depth * packing_of<Layer>.code_bits() / 8 : Up::expert_bytes;
-    const i64 bytes = smaller<i64>(Layer::local_experts * expert_bytes, args.tokens > 32 ? 12 << 20 : 6 << 20);
+    const i64 copied_meanwhile = Shape::permutes_k ? i64{4} * args.tokens * Up::depth : 0;
+    const i64 bytes =
+        smaller<i64>(Layer::local_experts * expert_bytes, (args.tokens > 32 ? 12 << 20 : 6 << 20) - copied_meanwhile);
     const int offset = (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * piece;
     if (offset + piece <= bytes) ptx::prefetch_run_to_l2(static_cast<const u8*>(args.gate_up) + offset, piece);
   }

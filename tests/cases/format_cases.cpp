@@ -121,17 +121,15 @@ std::vector<Layer> gathering_and_copying(const Spec& spec, const codegen::Target
   return {usual, {codegen::generate(spec, target, other, format_tokens), format_tokens}};
 }
 
-/// Packed wgmma stages of two or four slices of 64, in each height of tile, with the fewest stages and with more. Those
-/// differ in how many blocks share an SM.
-void add_deep_stage_case(Table& table, const std::string& name, const Spec& spec, int depth = 128) {
+/// Packed wgmma stages of two slices of 64, in each height of tile, with the fewest stages and with more. Those differ
+/// in how many blocks share an SM.
+void add_deep_stage_case(Table& table, const std::string& name, const Spec& spec, bool copies = false) {
   constexpr int tokens = 220;
-  using Sizes = std::vector<std::pair<int, int>>;
-  const Sizes sizes = depth == 128 ? Sizes{{48, 5}, {16, 3}, {96, 3}, {144, 3}} : Sizes{{48, 3}, {16, 4}, {32, 2}};
-  const auto layers = [=, is_sample = table.is_sample](const codegen::Target& target) {
+  const auto layers = [spec, copies, is_sample = table.is_sample](const codegen::Target& target) {
     std::vector<Layer> found;
-    for (const auto& [height, stages] : sizes) {
-      const codegen::Tile tile{256, depth, stages, 8};
-      const codegen::Config config{codegen::Family::wgmma, height, tile, tile};
+    for (const auto& [height, stages] : {std::pair{48, 5}, {16, 3}, {96, 3}, {144, 3}}) {
+      const codegen::Tile tile{256, 128, stages, 8};
+      const codegen::Config config{codegen::Family::wgmma, height, tile, tile, copies};
       found.push_back({codegen::generate(spec, target, config, tokens), tokens});
       if (is_sample) break;
     }
@@ -155,7 +153,7 @@ void add_deep_stage_cases(Table& table) {
   gemm.group_size = 64;
   gemm.weight_layout = WeightLayout::wna16;
   add_deep_stage_case(table, "Wna16", gemm);
-  add_deep_stage_case(table, "Wna16Permuted", gemm, 256);
+  add_deep_stage_case(table, "Wna16Permuted", gemm, true);
   if (table.is_sample) return;
   gemm.weight_layout = WeightLayout::marlin;
   add_deep_stage_case(table, "Marlin", gemm);

@@ -130,6 +130,21 @@ TEST(Config, OnlyLargeCallsOfFp8LayersHaveCompactSlots) {
   EXPECT_FALSE(is_tried(spec, 16384));
 }
 
+TEST(Config, Wna16PermutesAnInputThatIsSmallBesideItsWeights) {
+  Spec spec{.experts = 8,
+            .top_k = 1,
+            .hidden = 14336,
+            .intermediate = 4096,
+            .weights = WeightFormat::int4,
+            .activation = Activation::none,
+            .gemm_only = true,
+            .weight_layout = WeightLayout::wna16};
+  EXPECT_TRUE(default_config(spec, {90}, 128).copies_input);
+  EXPECT_FALSE(default_config(spec, {90}, 8192).copies_input);
+  spec.batch_invariant = true;
+  EXPECT_FALSE(std::ranges::any_of(candidate_configs(spec, {90}, 128), &Config::copies_input));
+}
+
 TEST(Config, EveryFlagIsReadBack) {
   const Tile tile{256, 128, 4, 8};
   for (int flags = 0; flags < 8; ++flags) {
