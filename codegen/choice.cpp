@@ -166,12 +166,6 @@ class Chooser {
            64 * std::min<double>(mean_rows(), tile_tokens) <= 1.0 * spec_.top_k * spec_.intermediate;
   }
 
-  /// A pair reads an expert's weights once for two tiles, but rounds their number up to an even one. That pays where
-  /// an expert has about two tiles, or so many rows and weights that the rounding is lost in them.
-  [[nodiscard]] bool pairs_pay() const {
-    return mean_rows() > 160 && (mean_rows() <= 352 || mean_rows() > 1536 || spec_.intermediate >= 2048);
-  }
-
   /// L2 holds about 16 MB of slot outputs anyway, and a wide expert's GEMMs dwarf them.
   [[nodiscard]] bool compacting_pays() const {
     return spec_.intermediate <= 1024 && std::int64_t{2} * tokens_ * slots_per_token(spec_) * spec_.hidden >= 16 << 20;
@@ -232,7 +226,7 @@ class Chooser {
       if (spec_.intermediate <= 256 && !spec_.gemm_only && busiest_rows() <= 64) offer(wgmma_config(64, 256, 4));
       if (busiest_rows() <= 64) offer(wgmma_config(96, 128, 4));
       if (busiest_rows() <= 96) offer(wgmma_config(96, 128, 7));
-      for (const bool paired : {pairs_pay(), false, true}) {
+      for (const bool paired : {true, false}) {
         for (const bool copies : {copy_pays(256), false, true}) offer(wgmma_config(176, 256, 4, copies, paired));
       }
       if (mean_rows() <= 256) offer(wgmma_config(176, 128, 5));

@@ -42,7 +42,7 @@ std::uintptr_t divide_workspace(const Spec& spec, int tokens, std::uintptr_t add
   };
   const int64_t slots = slot_count(spec, tokens);
   take(scratch.queue, 1);
-  take(scratch.tiles, most_row_tiles(spec, tokens, 16));
+  take(scratch.tiles, 2 * most_row_tiles(spec, tokens, 32));
   const int64_t activations = spec.gemm_only ? 0 : slots * spec.intermediate;
   take(scratch.activations, activations);
   if (spec.layout == Layout::tokens) {
@@ -70,7 +70,8 @@ int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens
   const Spec& spec = program.spec;
   const int up = weight_tiles(spec, true, program.config);
   const int down = spec.gemm_only ? 0 : weight_tiles(spec, false, program.config);
-  const int64_t row_tiles = most_row_tiles(spec, tokens, tile_rows(program.config));
+  const int together = blocks_per_ticket(program.config);
+  const int64_t row_tiles = together * most_row_tiles(spec, tokens, together * program.config.tokens);
   switch (kernel.step) {
     case Step::few_up: return slot_count(spec, tokens) * up;
     case Step::few_down: return down;
@@ -84,9 +85,8 @@ int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens
     case Step::stream_up: return row_tiles * up;
     case Step::stream_down: return row_tiles * down;
     case Step::wgmma: {
-      const int together = blocks_per_tile(program.config);
       const int resident = multiprocessors * resident_wgmma_blocks(spec, program.target, program.config);
-      return together * std::min<int64_t>(row_tiles * (up + down), std::max(resident / together, 1));
+      return std::min<int64_t>(row_tiles * (up + down), together * std::max(resident / together, 1));
     }
     case Step::sum: break;
   }
@@ -105,7 +105,8 @@ Schedule schedule(const Program& program, const device::Args& args, void* worksp
   Schedule result;
   if (args.tokens == 0) return result;
   result.params.args = args;
-  result.params.tile_rows = tile_rows(program.config);
+  result.params.tile_rows = program.config.tokens;
+  result.params.paired = program.config.paired ? 1 : 0;
   result.params.tile_unit = tile_unit(program.spec, program.config);
   divide_workspace(program.spec, args.tokens, reinterpret_cast<std::uintptr_t>(workspace), result.params.scratch);
   if (program.config.family == Family::wgmma) result.maps = tensor_maps(program, result.params);

@@ -112,8 +112,7 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
   shape.resident_blocks = resident_wgmma_blocks(spec, target, config);
   shape.paired = config.paired;
   shape.constants.insert(shape.constants.end(), {{"jobs", jobs},
-                                                 {"blocks_per_tile", blocks_per_tile(config)},
-                                                 {"tile_unit", tile_unit(spec, config)},
+                                                 {"blocks_per_ticket", blocks_per_ticket(config)},
                                                  {"slices", wgmma_slices(spec, config)},
                                                  {"term_window", term_window},
                                                  {"permutes_k", permutes_input(spec, config)},
@@ -129,7 +128,7 @@ Shape sort_shape(const Spec& spec) {
   return {.threads = registers <= 64    ? 1024
                      : registers <= 128 ? 512
                                         : 256,
-          .shared_bytes = 16 * (local_experts(spec) + shared_slices(spec)),
+          .shared_bytes = 20 * (local_experts(spec) + shared_slices(spec)) + 8,
           .constants = {}};
 }
 

@@ -45,9 +45,8 @@ struct Shape {
 /// One thread takes over 100 cycles to issue a TMA copy, so a wgmma stage's tokens come in at most two.
 [[nodiscard]] constexpr int token_box_rows(const Config& config) { return std::max(config.tokens / 2, 16); }
 
-/// Blocks that take each tile together, and the rows of an expert that they have between them.
-[[nodiscard]] constexpr int blocks_per_tile(const Config& config) { return config.paired ? 2 : 1; }
-[[nodiscard]] constexpr int tile_rows(const Config& config) { return blocks_per_tile(config) * config.tokens; }
+/// Blocks that take each ticket together.
+[[nodiscard]] constexpr int blocks_per_ticket(const Config& config) { return config.paired ? 2 : 1; }
 
 /// An expert's rows are shared among its tiles in multiples of this, which the MMA takes at no more than their cost.
 [[nodiscard]] int tile_unit(const Spec& spec, const Config& config);

@@ -115,7 +115,8 @@ struct alignas(16) RowTile {
   int expert;
   int first_row;
   short rows;
-  short is_only_tile;     // Nothing else reads this expert's weights
+  bool is_only_reader;    // Of this expert's weights, together with any partner
+  bool shares_weights;    // In a pair of blocks, the other one's tile is of the same expert
   int finished_up_tiles;  // The persistent kernel counts here, so that the down GEMM knows when to start
 };
 
@@ -149,6 +150,7 @@ struct Params {
   // As arguments, these let every config share one sorting kernel.
   int tile_rows;  // The most rows in a RowTile
   int tile_unit;  // All but an expert's last tile have a multiple of this many
+  int paired;     // 1 where two blocks take adjacent tiles together, and else 0
 };
 
 struct alignas(128) TensorMap {

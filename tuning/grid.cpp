@@ -115,7 +115,7 @@ void add_all_wgmma(ConfigList& configs, const Grid& grid, int tokens) {
     for (const int depth : {64, 128, 256}) {
       for (const bool copies : {false, true}) {
         add_deepest(deepest, grid, {Family::wgmma, tokens, {.depth = depth}, {}, copies}, rows);
-        // A pair takes twice the tokens, and no expert has more rows than the call has tokens.
+        // A pair gains where an expert has two tiles, and no expert has more rows than the call has tokens.
         if (2 * tokens <= grid.tokens && tokens >= 64)
           add_deepest(deepest, grid, {Family::wgmma, tokens, {.depth = depth}, {}, copies, true}, rows);
       }

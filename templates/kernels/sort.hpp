@@ -3,9 +3,9 @@
 // The order within an expert varies from run to run, and no output depends on it.
 #pragma once
 
-#include "parts/prefix_sum.hpp"
 #include "parts/router.hpp"
 #include "parts/slot_list.hpp"
+#include "parts/tile_list.hpp"
 
 namespace moejit::device {
 
@@ -93,7 +93,8 @@ class Sorter {
   MOEJIT_DEVICE void sort() {
     if (warp_index() == 0) lay_out_experts();
     ptx::sync_block();
-    for_each_expert([&](int expert) { write_tiles(expert); });
+    for_each_expert(
+        [&](int expert) { shared_.tiles.write(params_, expert, shared_.first_row[expert], shared_.counts[expert]); });
     if constexpr (Layer::layout == Layout::tokens && Layer::gemm_only) {
       place_listed_slots();
     } else if constexpr (Layer::layout == Layout::tokens) {
@@ -117,7 +118,7 @@ class Sorter {
     int counts[experts];
     int earlier[experts];  // The expert's slots in blocks before this one
     int first_row[experts];
-    int first_tile[experts];
+    TileList<experts> tiles;
   };
 
   template <class Work>
@@ -156,30 +157,13 @@ class Sorter {
     prefix_sum<experts>(shared_.first_row, slots, [&](int expert) {
       return Layer::layout == Layout::batched ? params_.args.batch_rows : shared_.counts[expert];
     });
-    const int tiles = prefix_sum<experts>(shared_.first_tile, slots, [&](int expert) {
+    shared_.tiles.count(params_, slots, [&](int expert) {
       // A caller's counts may claim more rows than there are.
       if (Layer::layout == Layout::sorted || (Layer::layout == Layout::tokens && Layer::gemm_only)) {
         shared_.counts[expert] = smaller(shared_.counts[expert], slots - shared_.first_row[expert]);
       }
-      return ceil_div(shared_.counts[expert], params_.tile_rows);
+      return shared_.counts[expert];
     });
-    if (ptx::block_index() == 0 && lane_index() == 0) *params_.scratch.queue = {tiles, 0, 0};
-  }
-
-  /// Shares an expert's rows evenly among its tiles: a nearly empty tile would cost a full one's
-  /// weights.
-  MOEJIT_DEVICE void write_tiles(int expert) {
-    const int count = shared_.counts[expert];
-    const int tiles = ceil_div(count, params_.tile_rows);
-    const int unit = params_.tile_unit;
-    const int units = ceil_div(count, unit);
-    MOEJIT_NO_UNROLL
-    for (int tile = ptx::block_index(); tile < tiles; tile += ptx::block_count()) {
-      const int first = unit * (units / tiles * tile + smaller(tile, units % tiles));
-      const int rows = smaller(unit * (units / tiles + (tile < units % tiles ? 1 : 0)), count - first);
-      params_.scratch.tiles[shared_.first_tile[expert] + tile] = {
-          expert, shared_.first_row[expert] + first, static_cast<short>(rows), static_cast<short>(tiles == 1), 0};
-    }
   }
 
   const Params& params_;

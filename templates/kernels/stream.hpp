@@ -50,7 +50,7 @@ class StreamGemm {
   template <class S>
   static MOEJIT_DEVICE void multiply(S storage, const Params& params, const RowTile& tile, int weight_tile) {
     Shared& shared = shared_as<Shared, Shape::shared_bytes>();
-    const u64 policy = ptx::l2_policy(tile.is_only_tile != 0);
+    const u64 policy = ptx::l2_policy(tile.is_only_reader);
     const auto copy_weights = [&](int step, Stage& stage) {
       stage.weights.template fill<threads>(storage, params.args, tile.expert, weight_tile, step * Shape::depth, policy);
     };

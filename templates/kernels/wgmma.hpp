@@ -21,7 +21,7 @@ class WgmmaLayer {
     if (ptx::thread_index() == 0) {
       for (int stage = 0; stage < Shape::stages; ++stage) {
         ptx::init_barrier(&shared.full[stage], Weights::arrivals + Tokens::arrivals);
-        ptx::init_barrier(&shared.empty[stage], Shape::blocks_per_tile * multiplying_warps);
+        ptx::init_barrier(&shared.empty[stage], Shape::blocks_per_ticket * multiplying_warps);
       }
       if constexpr (quantizes) {
         for (HalfMaxima& maxima : shared.maxima) maxima.init();
@@ -76,7 +76,7 @@ class WgmmaLayer {
   using Outputs = OutputStages<Layer, Shape, Stage>;
   using Ring = StageRing<Stage, Shape>;
   static constexpr int multiplying_warps = Shape::rows / 32;
-  static constexpr bool paired = Shape::blocks_per_tile == 2;
+  static constexpr bool paired = Shape::blocks_per_ticket == 2;
   static constexpr bool quantizes = Tokens::quantizes;
   static constexpr bool gathers = Tokens::gathers;
   static constexpr bool foreign = Layer::weight_layout != WeightLayout::own;

@@ -2,7 +2,7 @@
 //
 // A block draws a ticket from one counter whenever it is about to run out of work. A down tile needs its rows' up
 // tiles, and those always have lower tickets, so they are with blocks that are running: no wait can last. The two
-// blocks of a pair take the same tickets, and half of each tile's rows.
+// blocks of a pair take the same tickets, and adjacent row tiles.
 #pragma once
 
 #include "parts/gemm.hpp"
@@ -69,13 +69,13 @@ class JobQueue {
       ptx::init_barrier(&posted_[i], 32);
       ptx::init_barrier(&finished_[i], working_threads);
     }
-    ptx::init_barrier(&wanted_, Shape::blocks_per_tile);
+    ptx::init_barrier(&wanted_, Shape::blocks_per_ticket);
     ptx::init_barrier(&all_finished_, 1);
     if constexpr (paired) ptx::init_barrier(&mailed_, 1);
   }
 
   MOEJIT_DEVICE void schedule(const Params& params) {
-    const int row_tiles = params.scratch.queue->tiles;
+    const int row_tiles = params.scratch.queue->tiles / Shape::blocks_per_ticket;
     const int lane = lane_index();
     Position position;
     Position previous;
@@ -136,7 +136,7 @@ class JobQueue {
   /// by then, so the tiles that are left are with blocks that are running.
   MOEJIT_DEVICE void report_down_tiles(const Params& params, int count) {
     TileQueue& queue = *params.scratch.queue;
-    const int all = Shape::blocks_per_tile * queue.tiles * down_tiles;
+    const int all = queue.tiles * down_tiles;
     ptx::sync_warp();
     if (lane_index() == 0) ptx::add_release(&queue.finished_down_tiles, count);
     ptx::wait_for_count(&queue.finished_down_tiles, all);
@@ -146,14 +146,13 @@ class JobQueue {
   MOEJIT_DEVICE void wait_for_all_down_tiles() { ptx::wait_for_phase(&all_finished_, 0); }
 
   static MOEJIT_DEVICE void wait_for_activations(const Params& params, const Job& job) {
-    ptx::wait_for_count(&params.scratch.tiles[job.position.row_tile].finished_up_tiles,
-                        Shape::blocks_per_tile * up_tiles);
+    ptx::wait_for_count(&params.scratch.tiles[job.position.row_tile].finished_up_tiles, up_tiles);
   }
 
  private:
-  static constexpr bool paired = Shape::blocks_per_tile == 2;
+  static constexpr bool paired = Shape::blocks_per_ticket == 2;
   /// Where the running blocks cover several rows of tiles anyway, they go row by row, and so through memory in order.
-  static constexpr int band = larger(up_tiles, down_tiles) <= 32 ? 1 : 12 / Shape::blocks_per_tile;
+  static constexpr int band = larger(up_tiles, down_tiles) <= 32 ? 1 : 12 / Shape::blocks_per_ticket;
 
   /// The first block of a pair draws for both. The whole warp waits, since a lone lane would spin instead of sleeping.
   MOEJIT_DEVICE int draw_ticket(const Params& params, int parity) {
@@ -167,23 +166,14 @@ class JobQueue {
     return ptx::shuffle(ticket, 0);
   }
 
-  /// This block's part of the rows. The second of a pair may have none.
-  static MOEJIT_DEVICE RowTile share_of(RowTile tile) {
-    if constexpr (paired) {
-      const int first_half = smaller<int>(Shape::tile_unit * ceil_div(tile.rows, 2 * Shape::tile_unit), tile.rows);
-      if (ptx::rank_in_pair() == 1 && tile.rows > first_half) tile.first_row += first_half;
-      tile.rows = static_cast<short>(ptx::rank_in_pair() == 1 ? tile.rows - first_half : first_half);
-    }
-    return tile;
-  }
-
   /// All the up tiles come first, so that a down tile seldom has to wait for its rows.
   static MOEJIT_DEVICE Job job_for(const Params& params, int ticket, int row_tiles) {
     if (ticket >= row_tiles * (up_tiles + down_tiles)) return {{}, JobKind::stop, {}};
     const bool up = down_tiles == 0 || ticket < row_tiles * up_tiles;
     const int index = up ? ticket : ticket - row_tiles * up_tiles;
-    const TilePosition position = tile_position<band>(index, row_tiles, up ? up_tiles : down_tiles);
-    return {share_of(params.scratch.tiles[position.row_tile]), up ? JobKind::up : JobKind::down, position};
+    TilePosition position = tile_position<band>(index, row_tiles, up ? up_tiles : down_tiles);
+    if constexpr (paired) position.row_tile = 2 * position.row_tile + static_cast<int>(ptx::rank_in_pair());
+    return {params.scratch.tiles[position.row_tile], up ? JobKind::up : JobKind::down, position};
   }
 
   Job jobs_[Shape::jobs];

@@ -43,8 +43,8 @@ struct StageRing {
   /// For so many of the multiplying warps. Both blocks of a pair fill each one's stage, so both must know.
   MOEJIT_DEVICE void release(int index, int warps = 1) {
     ptx::sync_warp();
-    if (lane_index() >= Shape::blocks_per_tile * warps) return;
-    Shape::blocks_per_tile == 2 ? ptx::arrive_in(lane_index() % 2, &empty[index]) : ptx::arrive(&empty[index]);
+    if (lane_index() >= Shape::blocks_per_ticket * warps) return;
+    Shape::blocks_per_ticket == 2 ? ptx::arrive_in(lane_index() % 2, &empty[index]) : ptx::arrive(&empty[index]);
   }
 
   /// For a role that waits on neither barrier, and so needs no parity.

@@ -14,8 +14,7 @@ class WeightFeed {
   /// L2 fetches 256 bytes of a row for several steps. Once it is full, lines to be evicted first do not last so long.
   static constexpr bool returns_to_lines = Layer::weight_layout == WeightLayout::wna16;
   /// A step takes 128 bytes of each row, and DRAM delivers more where it is asked for two such lines at once.
-  static constexpr bool pairs_steps =
-      !is_packed(Layer::weights) && !Layer::transposed && Shape::blocks_per_tile == 1 && Shape::stages > 3;
+  static constexpr bool pairs_steps = !is_packed(Layer::weights) && !Layer::transposed && Shape::stages > 3;
   static constexpr bool copies_terms = foreign || Up::block_scaled;
 
  public:
@@ -49,7 +48,8 @@ class WeightFeed {
                   window.first_k,
                   G::gated,
                   Layer::transposed && !window.shared,
-                  ptx::l2_policy(job.tile.is_only_tile != 0 && !returns_to_lines)};
+                  Shape::blocks_per_ticket == 2 && job.tile.shares_weights,
+                  ptx::l2_policy(job.tile.is_only_reader && !returns_to_lines)};
         if constexpr (G::block_scaled) {
           const int column = Queue::first_column(job) + lane_index() / 2 * 128 / G::halves;
           block_scales = G::scale_address(args, job.tile.expert, lane_index() % G::halves, column, 0);
@@ -60,7 +60,7 @@ class WeightFeed {
       MOEJIT_NO_UNROLL
       for (int step = 0; step < steps; ++step, ring.position.advance()) {
         if (step == larger(steps - Shape::stages, 0) && ptx::elect_one()) queue.ask_for_next();
-        if (pairs_steps && job.tile.is_only_tile != 0 && step % 2 == 0 && step + 1 < steps)
+        if (pairs_steps && job.tile.is_only_reader && !origin.shared && step % 2 == 0 && step + 1 < steps)
           ring.wait_until_next_is_empty();
         auto& stage = ring.wait_until_empty();
         const int k = step * Shape::depth;

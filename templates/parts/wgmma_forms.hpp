@@ -44,6 +44,7 @@ struct WeightOrigin {
   int k;
   bool gated;
   bool transposed;
+  bool shared;  // With the other block of a pair
   u64 policy;
 };
 
@@ -57,15 +58,20 @@ struct PlainWeights {
     const int first_column = origin.gated && !parted ? 2 * origin.column : origin.column;
     const int along_k = (origin.k + k) / (is_bytewise(Layer::weights) ? 2 : 1);
     ptx::arrive_expecting(full, sizeof blocks);
-    constexpr int count = Shape::rows / 64 / Shape::blocks_per_tile;
-    constexpr auto copy_box = Shape::blocks_per_tile == 2 ? ptx::copy_box_to_both : ptx::copy_box;
-    MOEJIT_UNROLL
-    for (u32 i = 0; i < count; ++i) {
-      const u32 block = Shape::blocks_per_tile == 2 ? count * ptx::rank_in_pair() + i : i;
-      const int column = first_column + 64 * (parted ? block / 2 : block);
-      copy_box(&blocks[block / 2][block % 2], origin.map, origin.transposed ? column : along_k,
-               origin.transposed ? along_k : column, parted ? block % 2 : 0, origin.matrix, full, origin.policy);
+    const auto copy_blocks = [&](auto copy_box, u32 first, u32 count) {
+      MOEJIT_UNROLL
+      for (u32 i = 0; i < count; ++i) {
+        const u32 block = first + i;
+        const int column = first_column + 64 * (parted ? block / 2 : block);
+        copy_box(&blocks[block / 2][block % 2], origin.map, origin.transposed ? column : along_k,
+                 origin.transposed ? along_k : column, parted ? block % 2 : 0, origin.matrix, full, origin.policy);
+      }
+    };
+    if constexpr (Shape::blocks_per_ticket == 2) {
+      constexpr u32 half = Shape::rows / 128;
+      if (origin.shared) return copy_blocks(ptx::copy_box_to_both, half * ptx::rank_in_pair(), half);
     }
+    copy_blocks(ptx::copy_box, 0, Shape::rows / 64);
   }
 
   /// A block has 16 rows for each warp. Ungated rows along K are dealt to the two blocks 8 at a time instead, which

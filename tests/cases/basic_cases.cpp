@@ -88,7 +88,22 @@ void check_every_tile_height(const Layer& layer) {
   layer.check(call);
 }
 
-/// The same kernel, with its blocks in pairs. Experts of up to 16 rows leave a pair's second block nothing.
+/// Experts of 1 to 5 tiles. The lone tiles are an odd number and an even one, and fewer and more than are mixed in.
+void check_busy_and_lone_tiles(const Layer& layer) {
+  const int tile = layer.program.config.tokens;
+  for (const int lone : {0, 3, 30}) {
+    Call call = layer.call(layer.max_tokens);
+    call.counts.fill([&](int, int expert) {
+      const std::array busy{tile + 1, 0, 2 * tile + 1, 4 * tile + 3};
+      return expert % 8 == 1 && expert < 32         ? busy.at(expert / 8)
+             : expert % 2 == 0 && expert < 2 * lone ? expert + 1
+                                                    : 0;
+    });
+    layer.check(call);
+  }
+}
+
+/// The same kernel, with its blocks in pairs.
 void add_pair_case(Table& table, const std::string& suite, const Spec& spec, int tokens,
                    const std::function<void(const Layer&)>& check) {
   const auto layers = [=](const codegen::Target& target) {
@@ -107,6 +122,7 @@ void add_pair_cases(Table& table, const Spec& sorted) {
   };
   Spec spec{.experts = 2, .top_k = 1, .hidden = 336, .intermediate = 144, .shared_intermediate = 80};
   add_pair_case(table, "SanitizerPairs", spec, 380, check);
+  add_pair_case(table, "BusyAndLoneTilesInPairs", sorted, 2240, check_busy_and_lone_tiles);
   add_pair_case(table, "Pairs", with_format(spec, WeightFormat::fp8_block), 280, check);
   if (table.is_sample) return;
   spec.transposed = spec.interleaved = true;
@@ -120,6 +136,7 @@ void add_schedule_cases(Table& table) {
   };
   constexpr Spec sorted{.experts = 72, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted};
   table.add("EveryTileHeight", sorted, 2240, sorting_families, check_every_tile_height);
+  table.add("BusyAndLoneTiles", sorted, 2240, {stream}, check_busy_and_lone_tiles);
   add_pair_cases(table, sorted);
   // Each of these has wgmma instructions of its own.
   for (const WeightFormat format : {WeightFormat::int4, WeightFormat::fp8_channel}) {

@@ -1,0 +1,87 @@
+// Cuts each expert's rows into tiles, and lists those in the order in which the GEMMs take them.
+//
+// An expert with several tiles is busy. Its tiles are listed two by two for paired blocks, which then share one read of
+// the weights. Any other tile is alone, and a pair takes two of those. Busy tiles keep the tensor cores working and
+// lone ones the memory, so the two kinds are mixed.
+#pragma once
+
+#include "parts/prefix_sum.hpp"
+
+namespace moejit::device {
+
+/// Lives in shared memory.
+template <int Experts>
+class TileList {
+ public:
+  /// For one warp. `rows_of(expert)` is called for each expert, and no more than `most_rows` are in all.
+  template <class RowsOf>
+  MOEJIT_DEVICE void count(const Params& params, int most_rows, RowsOf rows_of) {
+    bool any_is_busy = false;
+    const int tiles = prefix_sum<Experts>(tiles_before_, most_rows, [&](int expert) {
+      const int own = ceil_div(rows_of(expert), params.tile_rows);
+      any_is_busy |= own > 1;
+      return own;
+    });
+    const auto busy_tiles_of = [&](int expert) {
+      return busy_among(params, ceil_div(rows_of(expert), params.tile_rows));
+    };
+    const int busy = ptx::ballot(any_is_busy) == 0 ? 0 : prefix_sum<Experts>(busy_before_, most_rows, busy_tiles_of);
+    if (lane_index() != 0) return;
+    busy_ = busy;
+    lone_ = tiles - busy;
+    if (ptx::block_index() == 0) *params.scratch.queue = {tiles + (tiles & params.paired), 0, 0};
+  }
+
+  /// The blocks share this. The rows are shared evenly: a nearly empty tile would cost a full one's weights.
+  MOEJIT_DEVICE void write(const Params& params, int expert, int first_row, int count) const {
+    const int tiles = ceil_div(count, params.tile_rows);
+    const int busy = busy_among(params, tiles);
+    const int busy_before = busy_ > 0 ? busy_before_[expert] : 0;
+    const int unit = params.tile_unit;
+    const int units = ceil_div(count, unit);
+    MOEJIT_NO_UNROLL
+    for (int tile = ptx::block_index(); tile < tiles; tile += ptx::block_count()) {
+      const int first = unit * (units / tiles * tile + smaller(tile, units % tiles));
+      const int rows = smaller(unit * (units / tiles + (tile < units % tiles ? 1 : 0)), count - first);
+      const bool is_busy = tile < busy;
+      const int index = is_busy ? busy_before + tile : tiles_before_[expert] - busy_before;
+      RowTile* place = params.scratch.tiles + place_of(index, is_busy, params.paired);
+      // The last lone tile may have no partner, and then both blocks take half of it. The second half may be empty.
+      const bool is_halved = !is_busy && index == lone_ - 1 && (lone_ & params.paired) != 0;
+      const int own_rows = is_halved ? smaller(unit * ceil_div(rows, 2 * unit), rows) : rows;
+      RowTile entry{
+          expert, first_row + first, static_cast<short>(own_rows), tiles <= 1 << params.paired, is_busy || is_halved,
+          0};
+      place[0] = entry;
+      entry.first_row += own_rows < rows ? own_rows : 0;
+      entry.rows = static_cast<short>(rows - own_rows);
+      if (is_halved) place[1] = entry;
+    }
+  }
+
+ private:
+  /// Further apart, a busy expert's tiles would not find its weights in L2.
+  static constexpr int most_spacing = 3;
+
+  static MOEJIT_DEVICE int busy_among(const Params& params, int tiles) {
+    return tiles > 1 ? tiles & ~params.paired : 0;
+  }
+
+  /// `index` counts the tiles of one kind. Busy ones, or pairs of them, lie at even distances, and lone ones between.
+  [[nodiscard]] MOEJIT_DEVICE int place_of(int index, bool is_busy, int paired) const {
+    const int busy = busy_ >> paired;
+    const int between = smaller((lone_ + paired) >> paired, (most_spacing - 1) * busy);
+    const i64 turn = index >> paired;
+    const i64 mixed_turn = is_busy          ? turn * (busy + between) / busy
+                           : turn < between ? ((turn + 1) * (busy + between) - 1) / between
+                                            : turn + busy;
+    return static_cast<int>(mixed_turn << paired) + (index & paired);
+  }
+
+  int tiles_before_[Experts];
+  int busy_before_[Experts];
+  int busy_;
+  int lone_;
+};
+
+}  // namespace moejit::device
