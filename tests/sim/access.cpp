@@ -4,8 +4,6 @@
 namespace moejit::sim {
 namespace {
 
-constexpr std::int64_t most_accesses_between_switches = 1 << 26;
-
 std::uintptr_t distance(const void* from, const void* to) {
   return reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
 }
@@ -16,9 +14,8 @@ bool is_aligned(const void* address, std::size_t alignment) {
 
 }  // namespace
 
-void Grid::check(const void* address, std::size_t bytes, std::size_t alignment, Access access) {
-  if (++accesses_since_switch_ > most_accesses_between_switches) fail("it spins without waiting for anything");
-  if (distance(thread().stack, address) < stack_bytes) return;
+void Grid::check_beyond_stack(const void* address, std::size_t bytes, std::size_t alignment, Access access) {
+  if (accesses_since_switch_ > most_accesses_between_switches) fail("it spins without waiting for anything");
   if (distance(block().storage.data(), address) < block().storage.size())
     return check_shared(address, bytes, alignment);
   if (access == Access::read && setup_.kernel.holds(address)) return;

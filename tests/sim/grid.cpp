@@ -118,6 +118,7 @@ void Grid::run_thread() try {
 
 void Grid::resume(Thread& thread) {
   thread_ = &thread;
+  stack_ = reinterpret_cast<std::uintptr_t>(thread.stack);
   accesses_since_switch_ = 0;
   thread.fiber = std::move(thread.fiber).resume();
   thread_ = nullptr;

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <boost/context/fiber.hpp>
-#include <deque>
 #include <functional>
 #include <list>
 #include <map>
@@ -23,6 +22,8 @@ inline constexpr int warp_size = 32;
 inline constexpr unsigned char poison = 0xFF;  ///< NaN in every float type
 /// Dynamic shared memory does not start at address 0 on a GPU either.
 inline constexpr u32 shared_origin = 1024;
+inline constexpr std::size_t stack_bytes = (128 << 10) + 5 * 64;  ///< Uneven, so that stacks use different cache sets
+inline constexpr std::int64_t most_accesses_between_switches = 1 << 26;
 
 template <class T>
 using Lanes = std::array<T, warp_size>;
@@ -35,8 +36,9 @@ using Sleepers = std::vector<Thread*>;
 /// Asynchronous operations in the order of issue, and the groups that they were committed in.
 template <class Operation>
 struct InFlight {
-  std::deque<Operation> operations;
-  std::deque<std::size_t> group_ends;
+  // Not deques, which allocate even for the many threads that issue nothing.
+  std::vector<Operation> operations;
+  std::vector<std::size_t> group_ends;
   std::size_t issued = 0;
 
   void issue(Operation operation) {
@@ -45,10 +47,14 @@ struct InFlight {
   }
   void commit() { group_ends.push_back(issued); }
   void finish_first(std::size_t count) {
-    for (; issued - operations.size() < count; operations.pop_front()) operations.front().finish();
+    auto next = operations.begin();
+    for (std::size_t finished = issued - operations.size(); finished < count; ++finished) next++->finish();
+    operations.erase(operations.begin(), next);
   }
   void leave_groups(std::size_t pending) {
-    for (; group_ends.size() > pending; group_ends.pop_front()) finish_first(group_ends.front());
+    if (group_ends.size() <= pending) return;
+    finish_first(group_ends[group_ends.size() - pending - 1]);
+    group_ends.erase(group_ends.begin(), group_ends.end() - pending);
   }
 };
 
@@ -180,7 +186,13 @@ class Grid {
   }
 
   /// Checks a load or store whose address may be in any memory.
-  void check(const void* address, std::size_t bytes, std::size_t alignment, Access access);
+  /// Most are on the thread's own stack, so that much is inline.
+  void check(const void* address, std::size_t bytes, std::size_t alignment, Access access) {
+    const bool on_stack = reinterpret_cast<std::uintptr_t>(address) - stack_ < stack_bytes;
+    if (++accesses_since_switch_ > most_accesses_between_switches || !on_stack) {
+      check_beyond_stack(address, bytes, alignment, access);
+    }
+  }
   void check_global(const void* address, std::size_t bytes, std::size_t alignment, Access access);
   void check_shared(const void* address, std::size_t bytes, std::size_t alignment) const;
 
@@ -191,6 +203,7 @@ class Grid {
     bool operator<(const Event& other) const { return time > other.time; }
   };
 
+  void check_beyond_stack(const void* address, std::size_t bytes, std::size_t alignment, Access access);
   double random_scale(int octaves);
   void start_blocks();
   std::shared_ptr<Block> start_block(int index);
@@ -216,13 +229,12 @@ class Grid {
   std::list<std::shared_ptr<Block>> running_blocks_;
   std::map<const int*, Sleepers> counter_sleepers_;
   Thread* thread_ = nullptr;
+  std::uintptr_t stack_ = 0;  ///< The low end of its stack
   boost::context::fiber scheduler_;
   std::int64_t accesses_since_switch_ = 0;
   std::exception_ptr failure_;
   std::string deadlock_report_;
 };
-
-inline constexpr std::size_t stack_bytes = (128 << 10) + 5 * 64;  ///< Uneven, so that stacks use different cache sets
 
 inline Grid& grid() { return *Grid::current; }
 

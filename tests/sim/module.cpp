@@ -37,7 +37,7 @@ std::string compile_command() {
   const fs::path root = MOEJIT_SOURCE_DIR;
   std::string command = fmt::format(
       "{} -std=c++20 -O0 -g1 -w -pipe -fPIC -shared -nostdlib -fno-exceptions -fno-strict-aliasing -fsanitize=thread "
-      "-Wl,-Bsymbolic -I{} -I{} -I{} -include builtins.hpp",
+      "--param=tsan-instrument-func-entry-exit=0 -fno-plt -Wl,-Bsymbolic -I{} -I{} -I{} -include builtins.hpp",
       shell_word(MOEJIT_HOST_COMPILER), shell_word((root / "tests/sim/host").string()),
       shell_word((root / "templates").string()), shell_word((root / "include").string()));
   for (const char* hook : {"init", "func_entry", "func_exit"}) command += fmt::format(" -Wl,--wrap=__tsan_{}", hook);

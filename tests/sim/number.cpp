@@ -94,9 +94,10 @@ u32 pack_as(Type type, float low, float high) {
 }
 float widen_from(Type type, u16 bits) { return sim::values_of(type)[bits]; }
 
-u32 fma_pairs_of(Type type, u32 a, u32 b, u32 c) {
-  return sim::on_halves(
-      type, [](double x, double y, double z) { return sim::sum_rounded_to_odd(x * y, z); }, a, b, c);
+/// Every quantised weight comes through here, so it is compiled in one piece for each type.
+[[gnu::flatten]] u32 fma_pairs_of(Type type, u32 a, u32 b, u32 c) {
+  const auto fma = [](double x, double y, double z) { return sim::sum_rounded_to_odd(x * y, z); };
+  return type == Type::bf16 ? sim::on_halves(Type::bf16, fma, a, b, c) : sim::on_halves(Type::fp16, fma, a, b, c);
 }
 
 u32 clamp_pairs_of(Type type, u32 a, u32 limit) {
