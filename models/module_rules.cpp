@@ -107,6 +107,7 @@ Format ModuleRules::format_of(const std::vector<std::string>& names, const LazyF
 /// A plain name matches a run of whole parts, so "mlp.gate" does not match "mlp.gate_proj".
 std::size_t ModuleRules::first_named(const std::string& name) const {
   std::size_t best = formats_.size();
+  if (names_.empty() && exact_names_.empty()) return best;
   const auto look_up = [&](const auto& listed, const std::string& parts) {
     if (const auto found = listed.find(parts); found != listed.end()) best = std::min(best, found->second);
   };
