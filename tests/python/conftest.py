@@ -1,8 +1,12 @@
+import gc
 import os
 
 import moejit
 import pytest
 import torch
+
+# At the default threshold, collections while transformers is imported take a tenth of the run.
+gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):
