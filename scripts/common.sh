@@ -33,12 +33,18 @@ install_missing() {
 }
 
 # Makes a virtual environment for the Python tests in the given folder. A second caller waits for the first.
+# With --uv after the folder, uv installs the packages: it takes half of pip's time, but ignores pip's settings.
 install_python_packages() (
   mkdir -p "$1"
   exec 9>"$1/lock"
   flock 9
   [[ -x $1/bin/pip ]] || python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile -r tests/python/requirements.txt
+  local install=("$1/bin/pip" install --quiet --disable-pip-version-check --no-compile)
+  if [[ ${2:-} == --uv ]]; then
+    "${install[@]}" uv==0.14.1
+    install=("$1/bin/uv" pip install --quiet --python "$1" --cache-dir "$1/cache")
+  fi
+  "${install[@]}" -r tests/python/requirements.txt
 )
 
 # Sets CUDA_HOME to a toolkit that has the driver's header, NVRTC's header and NVRTC. nvcc is not needed.
