@@ -16,16 +16,20 @@ class TileList {
   /// For one warp. `rows_of(expert)` is called for each expert, and no more than `most_rows` are in all.
   template <class RowsOf>
   MOEJIT_DEVICE void count(const Params& params, int most_rows, RowsOf rows_of) {
-    bool any_is_busy = false;
-    const int tiles = prefix_sum<Experts>(tiles_before_, most_rows, [&](int expert) {
-      const int own = ceil_div(rows_of(expert), params.tile_rows);
-      any_is_busy |= own > 1;
-      return own;
-    });
-    const auto busy_tiles_of = [&](int expert) {
-      return busy_among(params, ceil_div(rows_of(expert), params.tile_rows));
-    };
-    const int busy = ptx::ballot(any_is_busy) == 0 ? 0 : prefix_sum<Experts>(busy_before_, most_rows, busy_tiles_of);
+    int tiles = 0;
+    int busy = 0;
+    // One loop counts all tiles and then any busy ones, since a small call waits for each line of code that it fetches.
+    MOEJIT_NO_UNROLL
+    for (bool busy_only = false;; busy_only = true) {
+      bool has_busy = false;
+      const int total = prefix_sum<Experts>(busy_only ? busy_before_ : tiles_before_, most_rows, [&](int expert) {
+        const int own = ceil_div(rows_of(expert), params.tile_rows);
+        has_busy |= own > 1;
+        return busy_only ? busy_among(params, own) : own;
+      });
+      (busy_only ? busy : tiles) = total;
+      if (busy_only || ptx::ballot(has_busy) == 0) break;
+    }
     if (lane_index() != 0) return;
     busy_ = busy;
     lone_ = tiles - busy;
@@ -62,6 +66,8 @@ class TileList {
  private:
   /// Further apart, a busy expert's tiles would not find its weights in L2.
   static constexpr int most_spacing = 3;
+  /// An expert has at most one lone tile, so below this many busy ones the product of the two counts fits an int.
+  static constexpr int most_mixed = 1 << 19;
 
   static MOEJIT_DEVICE int busy_among(const Params& params, int tiles) {
     return tiles > 1 ? tiles & ~params.paired : 0;
@@ -70,12 +76,12 @@ class TileList {
   /// `index` counts the tiles of one kind. Busy ones, or pairs of them, lie at even distances, and lone ones between.
   [[nodiscard]] MOEJIT_DEVICE int place_of(int index, bool is_busy, int paired) const {
     const int busy = busy_ >> paired;
-    const int between = smaller((lone_ + paired) >> paired, (most_spacing - 1) * busy);
-    const i64 turn = index >> paired;
-    const i64 mixed_turn = is_busy          ? turn * (busy + between) / busy
-                           : turn < between ? ((turn + 1) * (busy + between) - 1) / between
-                                            : turn + busy;
-    return static_cast<int>(mixed_turn << paired) + (index & paired);
+    const int between = busy < most_mixed ? smaller((lone_ + paired) >> paired, (most_spacing - 1) * busy) : 0;
+    const int turn = index >> paired;
+    int others_before = busy;
+    if (is_busy || turn < between)
+      others_before = (is_busy ? turn * between : (turn + 1) * busy + between - 1) / (is_busy ? busy : between);
+    return ((turn + others_before) << paired) + (index & paired);
   }
 
   int tiles_before_[Experts];
