@@ -65,6 +65,11 @@ class Chooser {
     return local_experts(spec_) * -std::expm1(-mean_rows()) + shared_slices(spec_);
   }
 
+  /// Where each expert in use has one tile of tokens.
+  [[nodiscard]] double up_tiles(int tile_rows) const {
+    return used_experts() * ceil_div(spec_.intermediate * (is_gated(spec_) ? 2 : 1), tile_rows);
+  }
+
   /// The few-token kernels save about 5 us, and then stream more slowly where they decode, read narrow strips, or have
   /// too few down blocks to fill the GPU.
   [[nodiscard]] bool is_best_left_unsorted() const {
@@ -79,9 +84,7 @@ class Chooser {
   /// An SM decodes little faster than its share of memory, so a wave or two of wide tiles must fill them all.
   [[nodiscard]] bool leaves_wide_tiles_idle() const {
     if (busy_rows() > 16 || !(spec_.gemm_only || is_packed(spec_))) return false;
-    const int rows = spec_.intermediate * (is_gated(spec_) ? 2 : 1);
-    const double tiles = used_experts() * ceil_div(rows, spec_.weights == WeightFormat::native ? 128 : 256);
-    const double waves = tiles / usual_sms;
+    const double waves = up_tiles(spec_.weights == WeightFormat::native ? 128 : 256) / usual_sms;
     if (spec_.gemm_only && waves > 0.75) return is_packed(spec_) && waves > 1 && waves < 1.5;
     return waves < 2;
   }
@@ -220,6 +223,9 @@ class Chooser {
     } else if (is_packed(spec_)) {
       offer_packed_wgmma();
     } else {
+      // Transposed weights are contiguous across a tile's rows, and DRAM prefers the longer runs.
+      if (spec_.transposed && busiest_rows() <= 96 && up_tiles(256) > usual_sms)
+        offer(busiest_rows() <= 64 ? wgmma_config(64, 256, 4) : wgmma_config(176, 256, 4, false, true));
       // A wider tile costs nothing under even routing, and spares a popular expert a second pass.
       if (mean_rows() <= 4 && busiest_rows() <= 32) offer(wgmma_config(32, 128, 5));
       // A narrow expert's down tiles would be too short to repay their tickets.

@@ -123,13 +123,13 @@ Shape wgmma_shape(const Spec& spec, const Target& target, const Config& config) 
   return shape;
 }
 
-Shape sort_shape(const Spec& spec) {
+Shape sort_shape(const Spec& spec, bool mixes) {
   const int registers = router_registers(spec);
   return {.threads = registers <= 64    ? 1024
                      : registers <= 128 ? 512
                                         : 256,
           .shared_bytes = 20 * (local_experts(spec) + shared_slices(spec)) + 8,
-          .constants = {}};
+          .constants = {{"mixes", mixes}}};
 }
 
 /// The compiler loads all of a token's slots at once, and spills those that it has no registers for.
@@ -207,7 +207,7 @@ Shape shape_of(Step step, const Spec& spec, const Target& target, const Config& 
                             {"permutes_k", permutes_input(spec, config)},
                             {"quantizes", quantizes_activations(spec, config)}}};
     case Step::sum: return sum_shape(spec, target);
-    default: return sort_shape(spec);
+    default: return sort_shape(spec, step != Step::route_and_sort || config.paired);
   }
 }
 

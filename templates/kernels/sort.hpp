@@ -118,7 +118,7 @@ class Sorter {
     int counts[experts];
     int earlier[experts];  // The expert's slots in blocks before this one
     int first_row[experts];
-    TileList<experts> tiles;
+    TileList<experts, Shape::mixes> tiles;
   };
 
   template <class Work>

@@ -136,7 +136,6 @@ void add_schedule_cases(Table& table) {
   };
   constexpr Spec sorted{.experts = 72, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted};
   table.add("EveryTileHeight", sorted, 2240, sorting_families, check_every_tile_height);
-  table.add("BusyAndLoneTiles", sorted, 2240, {stream}, check_busy_and_lone_tiles);
   add_pair_cases(table, sorted);
   // Each of these has wgmma instructions of its own.
   for (const WeightFormat format : {WeightFormat::int4, WeightFormat::fp8_channel}) {
