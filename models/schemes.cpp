@@ -122,6 +122,19 @@ std::optional<Format> blanket_format(const Node& settings) {
   return std::nullopt;
 }
 
+/// A target may be a class: vLLM's for all routed experts, or one of transformers'. It wins over "Linear".
+std::optional<Format> experts_class_format(const Node& settings) {
+  if (settings["quant_algo"]) return std::nullopt;
+  for (const auto& [name, group] : settings["config_groups"].members()) {
+    for (const Node& target : group["targets"].items()) {
+      const std::string text = target.text();
+      const bool is_class = text.find_first_of(".:") == std::string::npos && text.find("Shared") == std::string::npos;
+      if (is_class && (text == "FusedMoE" || text.ends_with("Experts"))) return config_group_format(group);
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Format gptq_format(const Node& settings, const Node& changes) {
@@ -213,6 +226,7 @@ Format default_format(const Node& settings) {
 }
 
 Format default_routed_format(const Node& settings, const Node& expert_dtype) {
+  if (const auto format = experts_class_format(settings)) return *format;
   Node type = settings.first_of({"moe_quant_algo", "store_dtype", "expert_dtype"});
   // The config keeps its expert_dtype when the model is dequantised, or quantised again.
   if (!type && settings && !blanket_format(settings)) type = expert_dtype;

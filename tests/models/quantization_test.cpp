@@ -47,6 +47,12 @@ TEST(Quantization, GivesEachLayerItsRealFormat) {
       {group(R"("type": "float", "num_bits": 4, "group_size": 32)", R"("targets": ["re:.*(up|down)_proj$"])"),
        "mxfp4 0,1,2,3"},
       {group(R"("type": "float", "num_bits": 4, "group_size": 16)", R"("targets": ["re:.*attn.*"])"), "bf16 0,1,2,3"},
+      {group(R"("type": "int", "num_bits": 4)", R"("targets": ["Qwen3MoeExperts"])"), "int4 0,1,2,3"},
+      {group(R"("type": "int", "num_bits": 4)", R"("targets": ["Qwen3MoeSharedExperts"])"), "bf16 0,1,2,3"},
+      {R"("quant_method": "compressed-tensors", "config_groups": {
+          "a": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 8, "strategy": "channel"}},
+          "b": {"targets": ["RoutedExperts"], "weights": {"type": "int", "num_bits": 4, "strategy": "channel"}}})",
+       "int4 0,1,2,3"},
       {R"("quant_method": "fp8", "ignore": ["re:(.*)*(.*)*!"])", "fp8_tensor 0,1,2,3"},
       {group(R"("type": "int", "num_bits": 4)") + R"(, "ignore": ["model.layers.0.mlp.experts.0",
           "model.layers.1.mlp.experts.0.up_proj", "model.layers.1.mlp.experts.0.down_proj"])",
