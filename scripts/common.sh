@@ -42,7 +42,7 @@ install_python_packages() (
   local install=("$1/bin/pip" install --quiet --disable-pip-version-check --no-compile)
   if [[ ${2:-} == --uv ]]; then
     "${install[@]}" uv==0.14.1
-    install=("$1/bin/uv" pip install --quiet --python "$1" --cache-dir "$1/cache")
+    install=("$1/bin/uv" pip install --quiet --system-certs --python "$1" --cache-dir "$1/cache")
   fi
   "${install[@]}" -r tests/python/requirements.txt
 )
