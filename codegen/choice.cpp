@@ -163,7 +163,8 @@ class Chooser {
   /// A copy of the input costs a trip through memory, which only a wide and busy expert's maths can repay.
   [[nodiscard]] bool copy_pays(int least_rows) const { return spec_.intermediate >= 2048 && mean_rows() > least_rows; }
 
-  /// Permuting K spares wna16 a tenth of its time, and each token's copy costs as much as that in about 64 weight rows.
+  /// Permuting K spares wna16 about 6% of its time, and each token's copy costs as much as that in about 64 weight
+  /// rows.
   [[nodiscard]] bool permuting_pays(int tile_tokens) const {
     return can_permute_input(spec_) &&
            64 * std::min<double>(mean_rows(), tile_tokens) <= 1.0 * spec_.top_k * spec_.intermediate;

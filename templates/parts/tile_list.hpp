@@ -9,8 +9,8 @@
 
 namespace moejit::device {
 
-/// Lives in shared memory. Without `Mixes` there are no pairs and every tile counts as lone, which spares a small call
-/// a microsecond.
+/// Lives in shared memory. Without `Mixes` there are no pairs and every tile counts as lone, which shortens a small
+/// call's sort.
 template <int Experts, bool Mixes>
 class TileList {
  public:
