@@ -105,7 +105,7 @@ class InputCopier {
     Chunk chunk;
     MOEJIT_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const u32 pair = Exact::from_bytes<byte_type<Layer>>(value.bytes.words[i / 2] >> 16 * (i % 2));
+      const u32 pair = Exact::from_bytes<byte_type<Layer>>(value.bytes.words[i / 2], i % 2);
       chunk.pairs[i] = ptx::pack<Layer::dtype>(element_of<Type::bf16>(pair, 0) * value.scale,
                                                element_of<Type::bf16>(pair, 1) * value.scale);
     }

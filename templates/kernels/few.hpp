@@ -179,6 +179,7 @@ class FewGemm {
     }
   }
 
+  static MOEJIT_DEVICE int first_k_of(int piece) { return (G::up ? piece : piece % pieces_per_expert) * Shape::depth; }
   [[nodiscard]] MOEJIT_DEVICE int expert_at(int index) const { return G::up ? expert_ : choices().experts[index]; }
 
   [[nodiscard]] MOEJIT_DEVICE Choices& choices() const { return shared_.choices; }
@@ -188,8 +189,7 @@ class FewGemm {
     if (piece >= pieces_) return;
     const int expert = expert_at(piece / pieces_per_expert);
     with_storage<G>(expert, [&](auto storage) {
-      my_stage(stage).weights.template fill<32>(storage, args_, expert, weight_tile_,
-                                                piece % pieces_per_expert * Shape::depth, policy_);
+      my_stage(stage).weights.template fill<32>(storage, args_, expert, weight_tile_, first_k_of(piece), policy_);
     });
   }
 
@@ -199,7 +199,7 @@ class FewGemm {
         if constexpr (G::up) return (served_tokens_ >> token & 1) != 0 ? token : -1;
         return shared_.uses[piece / pieces_per_expert][token].slot;
       });
-      gather.copy(my_stage(stage).tokens, piece % pieces_per_expert * Shape::depth);
+      gather.copy(my_stage(stage).tokens, first_k_of(piece));
     }
     ptx::commit_copies();
   }
@@ -212,7 +212,7 @@ class FewGemm {
     int stage = 0;
     MOEJIT_NO_UNROLL
     for (int piece = warp_index(); piece < pieces_; piece += warps) {
-      const int index = piece / pieces_per_expert;
+      const int index = G::up ? 0 : piece / pieces_per_expert;
       const int expert = expert_at(index);
       float sums[Shape::rows / 16][4] = {};
       ptx::wait_for_copies<stages - 1>();

@@ -29,16 +29,17 @@ struct Pairs {
     return which == each_its_own ? pair : which == 0 ? ptx::both_halves<0>(pair) : ptx::both_halves<1>(pair);
   }
 
-  /// From bytes 0 and `Second`, times 2^(7 - bias).
-  template <int Second>
-  static MOEJIT_DEVICE u32 tiny_from_e4m3(u32 bytes) {
+  /// From two of the bytes, times 2^(7 - bias).
+  static MOEJIT_DEVICE u32 tiny_from_e4m3(u32 bytes, u32 first, u32 second) {
     constexpr int shift = mantissa_bits - 3;
-    const u32 sign_extended = ptx::permute_bytes(bytes, 0, 0x8080 + 0x1100 * Second);
+    const u32 sign_extended = ptx::permute_bytes(bytes, 0, 0x8080 + 0x11 * first + 0x1100 * second);
     return sign_extended << shift & (signs | both(0x7F << shift));
   }
 
-  /// From the low two bytes.
-  static MOEJIT_DEVICE u32 from_e4m3(u32 bytes) { return multiply(tiny_from_e4m3<1>(bytes), power_of_two(bias - 7)); }
+  /// From the two bytes of that half.
+  static MOEJIT_DEVICE u32 from_e4m3(u32 bytes, u32 half) {
+    return multiply(tiny_from_e4m3(bytes, 2 * half, 2 * half + 1), power_of_two(bias - 7));
+  }
 
   /// From a byte in each half.
   static MOEJIT_DEVICE u32 from_e8m0(u32 halves) {
@@ -51,10 +52,11 @@ struct Pairs {
     return add(ptx::mask_or(halves, both(0x7F), integer_base), ptx::mask_or(halves, both(0x80), integer_base | signs));
   }
 
-  /// From the low two bytes.
+  /// From the two bytes of that half.
   template <Type Byte>
-  static MOEJIT_DEVICE u32 from_bytes(u32 bytes) {
-    return Byte == Type::e4m3 ? from_e4m3(bytes) : from_int8(ptx::permute_bytes(bytes, 0, 0x1100));
+  static MOEJIT_DEVICE u32 from_bytes(u32 bytes, u32 half) {
+    return Byte == Type::e4m3 ? from_e4m3(bytes, half)
+                              : from_int8(ptx::permute_bytes(bytes, 0, 0x1100 + 0x2222 * half));
   }
 
   /// The last fragment's magnitudes, from bits 10, 11 and 13. Subtracting bit 12 wraps unless bit 13 is set.
@@ -208,7 +210,7 @@ class PackedUnit {
       return mxfp4_weights<Layer>(P::from_e2m1(word, fragment), P::from_e8m0(of_both_groups), group);
     } else {
       // As much of the codes' missing 2^(bias - 1) as fits beside a scale of 448.
-      const u32 lifted = P::multiply(P::from_e4m3(scales), P::power_of_two(P::bias - 8));
+      const u32 lifted = P::multiply(P::from_e4m3(scales, 0), P::power_of_two(P::bias - 8));
       return P::multiply(P::from_e2m1(word, fragment), P::spread(lifted, row));
     }
   }

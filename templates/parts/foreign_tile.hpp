@@ -67,7 +67,7 @@ class ForeignTile : public TileRows<G, Rows, Depth, 16> {
       return integer_weights<Layer, mask>(codes, found.zeros & P::both((1 << bits) - 1), scales, term, serving);
     } else if constexpr (Layer::weights == WeightFormat::fp8_group) {
       // Here and for nvfp4, vLLM has folded the exponent's correction into its scales.
-      return P::multiply(P::template tiny_from_e4m3<2>(codes), scales);
+      return P::multiply(P::tiny_from_e4m3(codes, 0, 2), scales);
     } else {
       constexpr int place = Mask & 1 ? 0 : 4;
       const u32 tiny =
@@ -218,6 +218,7 @@ class Wna16Tile : public ForeignTile<G, Rows, Depth> {
  public:
   /// In K's own order a lane needs one byte of every word, so it has to load them all.
   static constexpr bool permutes_k = MayPermute && bits == 4;
+  static constexpr KOrder k_order = permutes_k ? KOrder::nibbles : KOrder::natural;
   /// How much of K one call of `copy_terms` serves.
   static constexpr int terms_depth = Base::group_size * window;
   SharedTile<Rows, 8 * chunks> codes;

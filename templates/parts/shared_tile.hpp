@@ -8,8 +8,8 @@
 namespace moejit::device {
 
 /// `Lines` runs of `Width` elements. Chunks are swizzled so that the same chunk of eight lines covers all the banks; at
-/// a width of 64 this is the hardware's 128-byte swizzle.
-template <int Lines, int Width>
+/// a width of 64 this is the hardware's 128-byte swizzle. With `ByFours`, so do four adjacent chunks of two lines.
+template <int Lines, int Width, bool ByFours = false>
 struct SharedTile {
   static constexpr u32 chunks = Width / 8;
   static_assert((chunks & (chunks - 1)) == 0);
@@ -18,7 +18,7 @@ struct SharedTile {
   MOEJIT_DEVICE Chunk* at(u32 line, u32 chunk) { return &data[index_of(line, chunk)]; }
 
   static constexpr u32 index_of(u32 line, u32 chunk) {
-    const u32 twist = chunks >= 8 ? line % 8 : line * chunks / 8 % chunks;
+    const u32 twist = chunks < 8 ? line * chunks / 8 % chunks : ByFours ? line % 2 * 4 + line % 8 / 2 : line % 8;
     return line * chunks + (chunk ^ twist);
   }
 

@@ -5,11 +5,17 @@
 
 namespace moejit::device {
 
+/// Which of K a lane's fragments have. Any order serves, if the tokens' fragments follow it.
+enum class KOrder {
+  natural,
+  nibbles,  ///< Of every 32 its own eight in a row, as pairs that are four apart
+  bytes,    ///< Of every 64 its own 16 in a row
+};
+
 /// A tile's `Rows` by `Depth`. Parted gate and up rows alternate in runs of `Run`.
 template <class G, int Rows, int Depth, int Run>
 struct TileRows {
-  /// Whether, of every 32 of K, a lane's four fragments have its own eight in a row, as pairs that are four apart.
-  static constexpr bool permutes_k = false;
+  static constexpr KOrder k_order = KOrder::natural;
   static constexpr bool ragged_slice = G::Layer::shared_intermediate % G::Layer::intermediate != 0;
   static constexpr bool ragged_columns = G::columns * G::halves % Rows != 0 || (G::up && ragged_slice);
   static constexpr bool ragged_depth = G::depth % Depth != 0 || (!G::up && ragged_slice);

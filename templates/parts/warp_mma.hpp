@@ -29,7 +29,7 @@ class WarpMma {
           MOEJIT_UNROLL
           for (u32 m = 0; m < RowBlocks; ++m) weights.template load<S>(a[m], first_row + 16 * m, k, term);
           if (term == 0 && k == smaller(Weights::span, Weights::depth - Weights::span)) meanwhile();
-          multiply_span<Weights::permutes_k>(target, a, tokens, first_token, token_count, k);
+          multiply_span<Weights::k_order>(target, a, tokens, first_token, token_count, k);
         }
       }
     };
@@ -54,24 +54,33 @@ class WarpMma {
   /// These kernels keep 16-bit activations, so all that is left of a static scale is its range.
   static constexpr bool clamps = Layer::static_scales && !(G::up && Layer::quantized_input);
 
-  template <bool Permuted, int RowBlocks, int Sums, int Steps, int Tokens, int Depth>
+  /// Eight tokens' fragments for `step` and the next step of the span that starts at `first_chunk`.
+  template <KOrder Order, int Tokens, int Depth>
+  static MOEJIT_DEVICE void load_tokens(u32 (&b)[4], SharedTile<Tokens, Depth>& tokens, u32 first_token,
+                                        u32 first_chunk, u32 step) {
+    const auto lane = static_cast<u32>(lane_index());
+    constexpr u32 lines = smaller(Tokens, 8);
+    if constexpr (Order == KOrder::natural) {
+      ptx::load_matrices<false>(b, tokens.at(first_token + lane % lines, first_chunk + 2 * step + lane / 8));
+    } else {
+      const u32 chunk = Order == KOrder::nibbles ? 2 * step + lane % 4 : step / 2 + lane % 4 * 2;
+      const Chunk eight = *tokens.at(first_token + lane / 4 % lines, first_chunk + chunk);
+      MOEJIT_UNROLL
+      for (int i = 0; i < 4; ++i) b[i] = eight.pairs[i];
+      if constexpr (Order == KOrder::nibbles) pair_as_nibbles(b, eight);
+    }
+  }
+
+  template <KOrder Order, int RowBlocks, int Sums, int Steps, int Tokens, int Depth>
   MOEJIT_DEVICE void multiply_span(float (&sums)[RowBlocks][Sums], const u32 (&a)[RowBlocks][Steps][4],
                                    SharedTile<Tokens, Depth>& tokens, u32 first_token, int token_count, u32 k) const {
-    const auto lane = static_cast<u32>(lane_index());
     MOEJIT_UNROLL
     for (int n = 0; n < Sums / 4; ++n) {
       if (n > 0 && 8 * n >= token_count) break;
       MOEJIT_UNROLL
       for (int pair = 0; pair < Steps; pair += 2) {
         u32 b[4];
-        if constexpr (Permuted) {
-          const Chunk eight =
-              *tokens.at(first_token + 8 * n + lane / 4 % smaller(Tokens, 8), k / 8 + 2 * pair + lane % 4);
-          pair_as_nibbles(b, eight);
-        } else {
-          ptx::load_matrices<false>(
-              b, tokens.at(first_token + 8 * n + lane % smaller(Tokens, 8), k / 8 + 2 * pair + lane / 8));
-        }
+        load_tokens<Order>(b, tokens, first_token + 8 * n, k / 8, pair);
         MOEJIT_UNROLL
         for (int i = 0; clamps && i < 4; ++i) b[i] = ptx::clamp_pairs<Layer::dtype>(b[i], limit_);
         MOEJIT_UNROLL

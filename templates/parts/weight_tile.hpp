@@ -18,7 +18,8 @@ class PlainTile : public TileRows<G, Rows, Depth, Run> {
   static constexpr int bytes = is_bytewise(Layer::weights) ? 1 : 2;
 
  public:
-  static constexpr int span = 32;  ///< The K that `load` reads
+  static constexpr int span = bytes == 1 ? 64 : 32;  ///< The K that `load` reads
+  static constexpr KOrder k_order = bytes == 1 ? KOrder::bytes : KOrder::natural;
   static constexpr int terms = 1;
 
   /// Issued by `Threads` threads, a power of two. Past the edges of the weights it copies zeros.
@@ -61,21 +62,21 @@ class PlainTile : public TileRows<G, Rows, Depth, Run> {
   }
 
   template <class S>
-  MOEJIT_DEVICE void load(u32 (&a)[2][4], u32 first_row, u32 first_k, int /*term*/) {
+  MOEJIT_DEVICE void load(u32 (&a)[span / 16][4], u32 first_row, u32 first_k, int /*term*/) {
     const auto lane = static_cast<u32>(lane_index());
     MOEJIT_UNROLL
-    for (u32 step = 0; step < 2; ++step) {
+    for (u32 i = 0; i < 2; ++i) {
       if constexpr (bytes == 2) {
         const u32 row = first_row + lane / 8 % 2 * 8;
-        const u32 chunk = first_k / 8 + 2 * step + lane / 16;
-        ptx::load_matrices<S::transposed>(a[step], S::transposed ? lines_of<S>().at(8 * chunk + lane % 8, row / 8)
-                                                                 : lines_of<S>().at(row + lane % 8, chunk));
+        const u32 chunk = first_k / 8 + 2 * i + lane / 16;
+        ptx::load_matrices<S::transposed>(a[i], S::transposed ? lines_of<S>().at(8 * chunk + lane % 8, row / 8)
+                                                              : lines_of<S>().at(row + lane % 8, chunk));
       } else {
+        const Chunk sixteen = *along_depth_.at(first_row + 8 * i + lane / 4, first_k / 16 + lane % 4);
         MOEJIT_UNROLL
-        for (u32 i = 0; i < 4; ++i) {
-          const Chunk* chunk = along_depth_.at(first_row + i % 2 * 8 + lane / 4, first_k / 16 + step);
-          const u32 two = reinterpret_cast<const u16*>(chunk)[i / 2 * 4 + lane % 4];
-          a[step][i] = Pairs<Layer::dtype>::template from_bytes<byte_type<Layer>>(two);
+        for (int pair = 0; pair < 8; ++pair) {
+          a[pair / 2][pair % 2 * 2 + i] =
+              Pairs<Layer::dtype>::template from_bytes<byte_type<Layer>>(sixteen.pairs[pair / 2], pair % 2);
         }
       }
     }
@@ -92,7 +93,7 @@ class PlainTile : public TileRows<G, Rows, Depth, Run> {
   }
 
   union {
-    SharedTile<Rows, Depth * bytes / 2> along_depth_;
+    SharedTile<Rows, Depth * bytes / 2, bytes == 1> along_depth_;
     SharedTile<Depth * bytes / 2, Rows> along_rows_;
   };
 };
