@@ -113,40 +113,62 @@ class Chooser {
       offer_tile(tile);
   }
 
-  void offer_few() {
-    const int tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens_)));
-    if (spec_.gemm_only) return offer_few_alone(tokens);
-    std::vector<Tile> ups{{16, 128, 2, 8}, {16, 128, 1, 16}, {16, 128, 1, 8}, {16, 256, 1, 4}};
-    std::vector<Tile> downs{{16, 128, 3, 8}, {16, 128, 2, 16}, {16, 128, 2, 8}, {16, 64, 2, 16}};
-    if (spec_.transposed) {
-      // These are contiguous across a tile's rows, so it needs more of them for whole DRAM bursts.
-      ups = {{32, 128, 2, 8}, {64, 32, 4, 8}, {32, 64, 2, 8}};
-      downs = {{32, 64, 3, 8}, {64, 32, 3, 8}, {32, 64, 2, 8}};
-    } else if (is_bytewise(spec_)) {
-      ups = {{16, 256, 2, 8}, {16, 256, 3, 4}, {16, 256, 1, 8}, {32, 256, 2, 4}};
-      downs = {{16, 256, 3, 8}, {16, 256, 1, 16}, {32, 128, 2, 8}, {32, 256, 1, 8}};
-      if (tokens == 1) std::swap(downs[0], downs[1]);
-    } else if (is_packed(spec_)) {
-      ups = {{32, 256, 2, 4}, {32, 128, 2, 8}, {32, 256, 2, 8}};
-      downs = {{16, 256, 2, 16}, {16, 256, 3, 8}, {32, 128, 3, 16}, {16, 128, 2, 8}};
-      if (tokens == 1) std::swap(ups[0], ups[1]);
-      // Three up blocks on an SM leave registers for a down block of only eight warps to start early.
-      const int up_blocks = slots_per_token(spec_) * ceil_div(spec_.intermediate, 16);
-      if (tokens == 1 && ceil_div(up_blocks, usual_sms) == 3) std::swap(downs[0], downs[1]);
-    } else if (uses_selection_bias(spec_)) {
-      // Such a router is slow enough to matter, and smaller blocks all start, and so route, at once.
-      std::swap(ups[0], ups[2]);
+  /// Best first. Every block routes for itself, so with several tokens, and so several waves of blocks, small ones that
+  /// take turns at that do best. One token's should leave an SM room for a down block to start early.
+  [[nodiscard]] std::vector<Tile> few_up_tiles() const {
+    // These are contiguous across a tile's rows, so it needs more of them for whole DRAM bursts.
+    if (spec_.transposed) return {{32, 128, 2, 8}, {64, 32, 4, 8}, {32, 64, 2, 8}};
+    const auto led_by = [](std::size_t best, std::vector<Tile> tiles) {
+      std::swap(tiles[0], tiles[best]);
+      return tiles;
+    };
+    if (is_bytewise(spec_)) {
+      const int best = tokens_ > 1 ? 0 : spec_.hidden <= 3072 ? 1 : 2;
+      return led_by(best, {{16, 256, 2, 4}, {16, 256, 1, 4}, {16, 256, 2, 8}, {16, 256, 1, 8}});
     }
-    // A down block decodes too slowly to share its SM with a second one.
-    if (spec_.weights != WeightFormat::native && tokens > 1 && spec_.hidden > 16 * usual_sms &&
-        spec_.hidden <= 24 * usual_sms) {
-      downs.insert(downs.begin(), is_packed(spec_) ? Tile{32, 128, 2, 16} : Tile{32, 128, 3, 8});
-      if (is_packed(spec_)) ups.insert(ups.begin(), {32, 128, 2, 4});
+    if (is_packed(spec_)) {
+      const int blocks_on_sm = ceil_div(slots_per_token(spec_) * ceil_div(spec_.intermediate, 16), usual_sms);
+      const int best = overfills_one_wave() ? 1 : tokens_ > 1 ? 0 : blocks_on_sm == 3 ? 3 : 2;
+      return led_by(best, {{32, 256, 2, 4}, {32, 256, 1, 4}, {32, 128, 2, 8}, {32, 128, 2, 4}});
+    }
+    // A router with a bias is slow enough to matter, and smaller blocks all start, and so route, at once.
+    const int best = tokens_ > 1 || uses_selection_bias(spec_) ? 1 : 0;
+    return led_by(best, {{16, 128, 2, 8}, {16, 128, 1, 8}, {16, 256, 1, 4}, {16, 128, 1, 16}});
+  }
+
+  [[nodiscard]] std::vector<Tile> few_down_tiles() const {
+    std::vector<Tile> tiles{{16, 128, 3, 8}, {16, 128, 2, 16}, {16, 128, 2, 8}, {16, 64, 2, 16}};
+    if (spec_.transposed) {
+      tiles = {{32, 64, 3, 8}, {64, 32, 3, 8}, {32, 64, 2, 8}};
+    } else if (is_bytewise(spec_)) {
+      tiles = {{16, 256, 3, 8}, {16, 256, 2, 8}, {16, 256, 1, 16}, {32, 128, 2, 8}};
+      if (spec_.hidden > 16 * usual_sms) std::swap(tiles[0], tiles[1]);
+    } else if (is_packed(spec_)) {
+      tiles = {{16, 256, 2, 16}, {16, 256, 3, 8}, {32, 128, 2, 16}, {16, 128, 2, 8}};
     }
     // Down blocks that cannot be resident from the start cannot fetch their weights early.
     if (spec_.hidden > 4608) {
-      downs.insert(spec_.intermediate <= 512 ? downs.begin() : downs.end(),
-                   {32, spec_.weights == WeightFormat::native ? 64 : 128, 2, 8});
+      const Tile small = is_bytewise(spec_) ? Tile{16, 256, 2, 4} : Tile{32, is_packed(spec_) ? 128 : 64, 2, 8};
+      tiles.insert(spec_.intermediate <= 512 ? tiles.begin() : tiles.end(), small);
+    }
+    return tiles;
+  }
+
+  /// Some SMs would have two down tiles of 16 rows, and most only one. Paired blocks give each one and a half.
+  [[nodiscard]] bool overfills_one_wave() const {
+    return spec_.hidden > 16 * usual_sms && spec_.hidden <= 24 * usual_sms;
+  }
+
+  void offer_few() {
+    const int tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens_)));
+    if (spec_.gemm_only) return offer_few_alone(tokens);
+    const std::vector<Tile> ups = few_up_tiles();
+    const std::vector<Tile> downs = few_down_tiles();
+    // Only decoding makes an SM too slow for a second tile.
+    if (is_packed(spec_) && overfills_one_wave()) {
+      const Tile down = tokens == 1 ? Tile{16, 256, 2, 8} : Tile{48, 128, 2, 16};
+      for (const Tile& up : ups)
+        offer({.family = Family::few, .tokens = tokens, .up = up, .down = down, .paired = true});
     }
     // The kernels for four tokens serve two as fast, and a plan then has fewer to compile.
     if (tokens == 2 && spec_.weights == WeightFormat::native) offer({Family::few, 4, ups[0], downs[0]});

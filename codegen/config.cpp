@@ -27,10 +27,12 @@ Reason why_not_few(const Spec& spec, const Config& config, int tokens) {
   }
   if (!is_power_of_two_in(config.tokens, tokens, 8)) return "tokens must be 1, 2, 4 or 8, and cover the range";
   if (config.tokens * slots_per_token(spec) > 128) return "the few-token kernels take at most 128 slots";
+  if (config.up.rows == 48 || (config.down.rows == 48 && spec.transposed))
+    return "only a down tile may have 48 rows, and not of transposed weights";
   for (const Tile& tile : {config.up, config.down}) {
-    if (!is_power_of_two_in(tile.rows, 16, 64) || !is_power_of_two_in(tile.depth, 32, 256) ||
+    if (!is_multiple_in(tile.rows, 16, 64) || !is_power_of_two_in(tile.depth, 32, 256) ||
         !is_power_of_two_in(tile.warps, 2, spec.experts > 512 ? 8 : 16) || !is_multiple_in(tile.stages, 1, 16)) {
-      return "rows must be 16-64, depth 32-256 and warps 2-16, all powers of two, with 1-16 stages";
+      return "rows must be 16-64 by 16, depth 32-256 and warps 2-16 in powers of two, with 1-16 stages";
     }
     if (spec.gemm_only && config.tokens * spec.top_k > 32 * tile.warps) return "each slot needs a thread to list it";
     if (config.tokens > tile.warps) return "each token needs a warp to route it";
@@ -100,6 +102,13 @@ Reason why_not_wgmma(const Spec& spec, const Target& target, const Config& confi
   return {};
 }
 
+Reason why_not_paired(const Spec& spec, const Target& target, const Config& config) {
+  if (!target.has_wgmma()) return "blocks pair up only on Hopper";
+  if (config.family == Family::few ? spec.gemm_only : config.family != Family::wgmma || is_packed(spec))
+    return "only few-token down blocks pair up, and wgmma's where the weights are not packed";
+  return {};
+}
+
 Reason why_not_compact(const Spec& spec, const Config& config) {
   if (config.family != Family::wgmma || spec.layout != Layout::tokens || spec.gemm_only)
     return "only the wgmma kernel's own sum reads compact slot outputs";
@@ -157,9 +166,6 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
        (spec.gemm_only && !can_permute_input(spec)) || copies_input(spec, {config.family, 0, {}, {}}))) {
     return "copying the input is a choice only where wgmma would gather it, in a layer or for wna16's 4-bit weights";
   }
-  if (config.paired && (config.family != Family::wgmma || is_packed(spec))) {
-    return "only the wgmma kernel's blocks pair up, and only for weights that are not packed";
-  }
   if (Reason reason = config.compact ? why_not_compact(spec, config) : Reason{}) return reason;
   if (spec.gemm_only && config.down != config.up) return "a GEMM alone has one tile, so the two must be equal";
   if (spec.weight_layout == WeightLayout::marlin && config.up.rows < 64) return "Marlin's columns come 64 at a time";
@@ -171,6 +177,7 @@ Reason why_illegal(const Spec& spec, const Target& target, const Config& config,
                                                         : why_not_wgmma(spec, target, config, tokens)) {
     return reason;
   }
+  if (Reason reason = config.paired ? why_not_paired(spec, target, config) : Reason{}) return reason;
   for (const Step step : steps_of(spec, config, tokens)) {
     if (const int bytes = shape_of(step, spec, target, config).shared_bytes; bytes > target.shared_bytes()) {
       return fmt::format("it needs {} bytes of shared memory, and {} has {}", bytes, target.arch(),

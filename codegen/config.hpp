@@ -34,7 +34,9 @@ struct Config {
   Tile up;
   Tile down;                  ///< wgmma: the same as `up`
   bool copies_input = false;  ///< wgmma: the input is copied first, into expert order or for wna16 with K permuted
-  bool paired = false;   ///< wgmma: two blocks take adjacent tiles, and share one read of any weights that both need
+  /// wgmma: two blocks take adjacent tiles, and share one read of any weights that both need. few: two down blocks
+  /// take half of one tile's K each.
+  bool paired = false;
   bool compact = false;  ///< wgmma: slot outputs travel to the sum in 10 bits instead of 16
 
   friend bool operator==(const Config&, const Config&) = default;

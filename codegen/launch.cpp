@@ -74,7 +74,7 @@ int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens
   const int64_t row_tiles = together * most_row_tiles(spec, tokens, together * program.config.tokens);
   switch (kernel.step) {
     case Step::few_up: return slot_count(spec, tokens) * up;
-    case Step::few_down: return down;
+    case Step::few_down: return int64_t{together} * down;
     case Step::route:
     case Step::sort: return routing_blocks(spec, tokens);
     case Step::route_and_sort:
@@ -91,6 +91,16 @@ int64_t blocks_of(const KernelSource& kernel, const Program& program, int tokens
     case Step::sum: break;
   }
   return ceil_div<int64_t>(int64_t{tokens} * spec.hidden / 8, kernel.threads);
+}
+
+/// A dependent launch's blocks crowd onto the first SMs that have room, and the others then idle. So each block claims
+/// enough shared memory to keep an SM to its share, and every SM gets one.
+void spread(Launch& launch, const Program& program, int multiprocessors) {
+  if (!program.target.has_dependent_launch()) return;
+  const int blocks = static_cast<int>(launch.blocks);
+  const int together = blocks_per_ticket(program.config);
+  launch.least_shared_bytes = program.target.shared_bytes_to_limit(ceil_div(blocks, multiprocessors));
+  launch.blocks = static_cast<unsigned>(std::max(blocks, multiprocessors / together * together));
 }
 
 }  // namespace
@@ -112,7 +122,8 @@ Schedule schedule(const Program& program, const device::Args& args, void* worksp
   if (program.config.family == Family::wgmma) result.maps = tensor_maps(program, result.params);
   for (const KernelSource& kernel : program.kernels) {
     const auto blocks = static_cast<unsigned>(blocks_of(kernel, program, args.tokens, multiprocessors));
-    result.launches[result.launch_count] = {result.launch_count, blocks};
+    Launch& launch = result.launches[result.launch_count] = {result.launch_count, blocks};
+    if (kernel.step == Step::few_down) spread(launch, program, multiprocessors);
     ++result.launch_count;
   }
   return result;

@@ -29,6 +29,7 @@ struct TensorMapShape {
 struct Launch {
   int kernel = 0;  ///< An index into Program::kernels, which gives the threads and shared memory
   unsigned blocks = 0;
+  int least_shared_bytes = 0;  ///< Up to Target::shared_bytes_to_limit(1)
 };
 
 /// Launched in order on one stream. Where the target has dependent launch, every launch allows it, the first too.

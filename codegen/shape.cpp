@@ -47,8 +47,7 @@ int stage_bytes(const Spec& spec, const Tile& tile, int tokens, bool row_scales)
 int working_registers(const Spec& spec) { return spec.weights == WeightFormat::native ? 96 : 112; }
 
 int resident_blocks(const Target& target, int threads, int shared_bytes, int registers) {
-  constexpr int reserved_bytes = 1024;
-  const int by_memory = (target.shared_bytes() + reserved_bytes) / (shared_bytes + reserved_bytes);
+  const int by_memory = (target.shared_bytes() + reserved_shared_bytes) / (shared_bytes + reserved_shared_bytes);
   return std::clamp(std::min(by_memory, 65536 / (threads * registers)), 1, 1536 / threads);
 }
 
@@ -65,11 +64,16 @@ Shape few_shape(bool up, const Spec& spec, const Target& target, const Config& c
   Tile tile = up ? config.up : config.down;
   const int slots = config.tokens * slots_per_token(spec);
   const int experts = up ? 1 : slots;
+  const int sharers = up ? 1 : blocks_per_ticket(config);
+  const int mail_bytes = sharers == 2 ? 12 + 4 * config.tokens * tile.rows : 4;
   const int pieces = experts * ceil_div(up ? spec.hidden : spec.intermediate, tile.depth);
-  tile.stages = std::min(tile.stages, ceil_div(pieces, tile.warps));
+  tile.stages = std::min(tile.stages, ceil_div(pieces, sharers * tile.warps));
   const int warp_bytes = std::max(tile.stages * stage_bytes(spec, tile, config.tokens, !up), 8 * (tile.rows + 4) * 4);
-  Shape shape = gemm_shape(tile, config.tokens, 32 * tile.warps,
-                           tile.warps * warp_bytes + experts * (config.tokens * sorted_row_bytes + 4) + 8 * slots + 4);
+  Shape shape = gemm_shape(
+      tile, config.tokens, 32 * tile.warps,
+      tile.warps * warp_bytes + experts * (config.tokens * sorted_row_bytes + 4) + 8 * slots + 4 + mail_bytes);
+  shape.paired = sharers == 2;
+  shape.constants.emplace_back("sharers", sharers);
   // A block of the other kernel has to fit beside these.
   const int registers = std::max(router_registers(spec), 64 + tile.rows + (!up && spec.down_bias ? 2 * spec.top_k : 0));
   shape.resident_blocks = std::max(resident_blocks(target, shape.threads, shape.shared_bytes, registers),

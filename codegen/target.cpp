@@ -13,6 +13,10 @@ int Target::shared_bytes() const {
   return 99 * 1024;
 }
 
+int Target::shared_bytes_to_limit(int blocks) const {
+  return (shared_bytes() + reserved_shared_bytes) / (blocks + 1) - reserved_shared_bytes + 1;
+}
+
 std::string Target::arch() const { return fmt::format("sm_{}{}", sm, has_wgmma() ? "a" : ""); }
 
 Target target_for(int major, int minor, bool portable) {

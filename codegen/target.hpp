@@ -7,6 +7,9 @@
 
 namespace moejit::codegen {
 
+/// Of each block's shared memory, for the driver.
+inline constexpr int reserved_shared_bytes = 1024;
+
 struct Target {
   int sm = 90;            ///< Compute capability, major x 10 + minor
   bool portable = false;  ///< Use only what sm_80 has
@@ -15,6 +18,8 @@ struct Target {
   [[nodiscard]] bool has_dependent_launch() const { return sm >= 90 && !portable; }
   /// The most that one block can have.
   [[nodiscard]] int shared_bytes() const;
+  /// The least that leaves an SM no room for more than so many blocks.
+  [[nodiscard]] int shared_bytes_to_limit(int blocks) const;
   /// As NVRTC spells it: "sm_90a".
   [[nodiscard]] std::string arch() const;
 

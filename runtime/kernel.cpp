@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace moejit::runtime {
 namespace {
 
@@ -33,14 +35,16 @@ Kernel::Kernel(const Device& device, const Cubin& cubin, const std::string& name
   check(cuda.cuModuleGetFunction(&function_, module_.get(), name.c_str()), action);
   // Lazy loading would leave this to the first launch, where it may synchronise the context.
   if (cuda.cuFuncLoad != nullptr) check(cuda.cuFuncLoad(function_), action);
-  check(cuda.cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes), action);
+  check(cuda.cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                std::max(shared_bytes, device.target.shared_bytes_to_limit(1))),
+        action);
   // Kernels whose carveouts differ cannot share a multiprocessor, so a dependent launch would not overlap.
   check(cuda.cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                                 CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
         action);
 }
 
-void Kernel::launch(unsigned blocks, void** parameters, CUstream stream, bool dependent) const {
+void Kernel::launch(unsigned blocks, void** parameters, CUstream stream, bool dependent, int least_shared_bytes) const {
   CUlaunchAttribute attribute{};
   attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   attribute.value.programmaticStreamSerializationAllowed = 1;
@@ -50,7 +54,7 @@ void Kernel::launch(unsigned blocks, void** parameters, CUstream stream, bool de
                               .blockDimX = static_cast<unsigned>(threads_),
                               .blockDimY = 1,
                               .blockDimZ = 1,
-                              .sharedMemBytes = static_cast<unsigned>(shared_bytes_),
+                              .sharedMemBytes = static_cast<unsigned>(std::max(shared_bytes_, least_shared_bytes)),
                               .hStream = stream,
                               .attrs = &attribute,
                               .numAttrs = dependent ? 1U : 0U};

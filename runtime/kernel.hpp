@@ -14,7 +14,7 @@ class Kernel {
   Kernel(const Device& device, const Cubin& cubin, const std::string& name, int threads, int shared_bytes = 0);
 
   /// The device's context must be current. A `dependent` launch may start before the stream's previous kernel ends.
-  void launch(unsigned blocks, void** parameters, CUstream stream, bool dependent) const;
+  void launch(unsigned blocks, void** parameters, CUstream stream, bool dependent, int least_shared_bytes = 0) const;
 
   /// An ordinary launch. Each value must have its parameter's exact type.
   template <class... Values>

@@ -42,7 +42,8 @@ void LoadedProgram::run(const device::Args& args, void* workspace, CUstream stre
   void* parameters[] = {&schedule.params, &maps};
   for (const codegen::Launch& launch :
        std::span(schedule.launches).first(std::min(schedule.launch_count, max_launches))) {
-    kernels_[launch.kernel].launch(launch.blocks, parameters, stream, program_.target.has_dependent_launch());
+    kernels_[launch.kernel].launch(launch.blocks, parameters, stream, program_.target.has_dependent_launch(),
+                                   launch.least_shared_bytes);
   }
 }
 

@@ -136,6 +136,7 @@ ConfigList Grid::neighbours(const Config& config) const {
     for (const int steps : {-1, 1, -2, 2}) configs.emplace_back(config).tokens += steps * token_step;
   }
   add_each_tile_replaced(configs, spec, config, tiles_near);
+  configs.emplace_back(config).paired = !config.paired;
   return legal_only(*this, configs);
 }
 

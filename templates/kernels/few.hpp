@@ -1,11 +1,12 @@
 // The whole layer for up to 8 tokens in two launches. Every block routes for itself, so there is no sort and no sum.
 // An up block makes a few columns of one expert's activations; a down block makes a few output columns, over all the
 // chosen experts. Within a block each warp streams its own pieces of K, and the warps' sums meet only at the end.
-// A GEMM alone is the up kernel by itself.
+// Paired down blocks take half of the pieces each. A GEMM alone is the up kernel by itself.
 #pragma once
 
 #include "parts/activation.hpp"
 #include "parts/few_choices.hpp"
+#include "parts/pair_sum.hpp"
 #include "parts/warp_mma.hpp"
 
 namespace moejit::device {
@@ -17,7 +18,7 @@ class FewGemm {
       : params_(params),
         args_(params.args),
         shared_(shared_as<Shared, Shape::shared_bytes>()),
-        weight_tile_(ptx::block_index() % weight_tiles),
+        weight_tile_(ptx::block_index() / Shape::sharers % weight_tiles),
         policy_(ptx::l2_policy(true)) {
     warm_parameters(params);
   }
@@ -46,12 +47,12 @@ class FewGemm {
     pieces_ = pieces_per_expert;
     MOEJIT_UNROLL
     for (int stage = 0; stage < stages; ++stage) {
-      copy_weights(warp_index() + stage * warps, stage);
+      copy_weights(first_piece() + stage * all_warps, stage);
       if (stage == 0 && Shape::tokens > 1) {
         const int token = lane_index() % Shape::tokens;
         served_tokens_ = ptx::ballot(token < args_.tokens && choices().use_of(expert_, token).slot >= 0);
       }
-      copy_tokens(warp_index() + stage * warps, stage);
+      copy_tokens(first_piece() + stage * all_warps, stage);
     }
     const Output mine = my_output();
     const SortedRow use = mine.exists ? choices().use_of(expert_, mine.token) : SortedRow{-1, 0.0F};
@@ -95,16 +96,22 @@ class FewGemm {
   /// It starts after the up kernel's wait, so it may route and fetch weights while that kernel still runs.
   MOEJIT_DEVICE void down() {
     ptx::let_next_kernel_start();
+    // A spare block holds its SM's room, or the next launch would crowd there.
+    if (ptx::block_index() >= Shape::sharers * weight_tiles) return ptx::wait_for_previous_kernel();
     TokenRouter<Layer> router(args_, warp_index());
     const int id = choices().select(args_, router, Layer::top_k);
-    ptx::sync_block();
+    if constexpr (paired) {
+      shared_.pair_sum.open();
+    } else {
+      ptx::sync_block();
+    }
     if (warp_index() == 0) choices().list_distinct_experts(args_);
     ptx::sync_block();
     pieces_ = choices().expert_count * pieces_per_expert;
     // Only a few warps have weights to work out; the others set memory going meanwhile.
     choices().weigh(args_, router, id);
     MOEJIT_NO_UNROLL
-    for (int stage = 0; stage < stages; ++stage) copy_weights(warp_index() + stage * warps, stage);
+    for (int stage = 0; stage < stages; ++stage) copy_weights(first_piece() + stage * all_warps, stage);
     ptx::sync_block();
     MOEJIT_NO_UNROLL
     for (int i = ptx::thread_index(); i < choices().expert_count * Shape::tokens; i += Shape::threads) {
@@ -115,18 +122,20 @@ class FewGemm {
     }
     ptx::sync_block();
     const Output mine = my_output();
-    const Addends addends = mine.exists ? load_addends(mine) : Addends{};
+    const bool finishes = mine.exists && rank() == 0;
+    const Addends addends = finishes ? load_addends(mine) : Addends{};
 
     ptx::wait_for_previous_kernel();
     MOEJIT_UNROLL
-    for (int stage = 0; stage < stages; ++stage) copy_tokens(warp_index() + stage * warps, stage);
+    for (int stage = 0; stage < stages; ++stage) copy_tokens(first_piece() + stage * all_warps, stage);
     float results[2] = {sum_of(addends, 0), sum_of(addends, 1)};
     multiply();
 
-    if (!mine.exists) return;
+    if (mine.token >= Shape::tokens) return;
     MOEJIT_UNROLL
     for (int i = 0; i < 2; ++i) results[i] += total(mine.token, mine.column % tile_columns + i);
-    store_pair(args_.output.data + mine.token * args_.output.stride + mine.column, results);
+    if constexpr (paired) shared_.pair_sum.add(results);
+    if (finishes) store_pair(args_.output.data + mine.token * args_.output.stride + mine.column, results);
   }
 
  private:
@@ -134,6 +143,8 @@ class FewGemm {
   using Choices = FewChoices<G, Shape>;
   using Weights = WeightTile<G, Shape::rows, Shape::depth, 8, G::block_scaled || (G::row_scaled && !G::up)>;
   static constexpr int warps = Shape::threads / 32;
+  static constexpr bool paired = Shape::sharers == 2;
+  static constexpr int all_warps = Shape::sharers * warps;
   static constexpr int stages = Shape::stages;
   static constexpr int most_experts = Choices::most_experts;
   static constexpr int weight_tiles = G::weight_tiles(Shape::rows);
@@ -152,6 +163,7 @@ class FewGemm {
     } of_warp[warps];
     SortedRow uses[most_experts][Shape::tokens];
     Choices choices;
+    OneOf<paired, PairSum<Shape::tokens * tile_columns / 2>, u8> pair_sum;
   };
 
   /// The two adjacent columns that a thread finishes.
@@ -179,6 +191,8 @@ class FewGemm {
     }
   }
 
+  static MOEJIT_DEVICE int rank() { return paired ? ptx::rank_in_pair() : 0; }
+  static MOEJIT_DEVICE int first_piece() { return rank() * warps + warp_index(); }
   static MOEJIT_DEVICE int first_k_of(int piece) { return (G::up ? piece : piece % pieces_per_expert) * Shape::depth; }
   [[nodiscard]] MOEJIT_DEVICE int expert_at(int index) const { return G::up ? expert_ : choices().experts[index]; }
 
@@ -211,7 +225,7 @@ class FewGemm {
     const WarpMma<G> mma(args_);
     int stage = 0;
     MOEJIT_NO_UNROLL
-    for (int piece = warp_index(); piece < pieces_; piece += warps) {
+    for (int piece = first_piece(); piece < pieces_; piece += all_warps) {
       const int index = G::up ? 0 : piece / pieces_per_expert;
       const int expert = expert_at(index);
       float sums[Shape::rows / 16][4] = {};
@@ -221,9 +235,9 @@ class FewGemm {
         mma.multiply(storage, sums, my_stage(stage).weights, 0, my_stage(stage).tokens, 0, 8, [] {});
       });
       ptx::sync_warp();
-      if constexpr (stages * warps < most_experts * pieces_per_expert) {
-        copy_weights(piece + stages * warps, stage);
-        copy_tokens(piece + stages * warps, stage);
+      if constexpr (stages * all_warps < most_experts * pieces_per_expert) {
+        copy_weights(piece + stages * all_warps, stage);
+        copy_tokens(piece + stages * all_warps, stage);
       } else {
         ptx::commit_copies();
       }

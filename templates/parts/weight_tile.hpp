@@ -94,7 +94,7 @@ class PlainTile : public TileRows<G, Rows, Depth, Run> {
 
   union {
     SharedTile<Rows, Depth * bytes / 2, bytes == 1> along_depth_;
-    SharedTile<Depth * bytes / 2, Rows> along_rows_;
+    OneOf<Layer::transposed, SharedTile<Depth * bytes / 2, Rows>, u8> along_rows_;
   };
 };
 

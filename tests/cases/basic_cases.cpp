@@ -130,6 +130,27 @@ void add_pair_cases(Table& table, const Spec& sorted) {
   add_pair_case(table, "EveryTileHeightInPairs", sorted, 2240, check_every_tile_height);
 }
 
+/// Down blocks that share K: in tiles that reach past the last column, and with fewer pieces than warps.
+void add_few_pair_cases(Table& table) {
+  const auto check = [](const std::vector<Layer>& layers) {
+    for (const Layer& layer : layers) {
+      for (const int tokens : {1, layer.max_tokens}) layer.check(layer.call(tokens));
+    }
+  };
+  for (const WeightFormat format : {WeightFormat::native, WeightFormat::fp8_block, WeightFormat::mxfp4}) {
+    const auto layers = [format](const codegen::Target& target) {
+      const Spec spec = with_format(
+          {.experts = 6, .top_k = 3, .hidden = 208, .intermediate = 400, .down_bias = true, .shared_intermediate = 80},
+          format);
+      codegen::Config config = make_layer(spec, target, few, 4).program.config;
+      config.paired = true;
+      config.down = format == WeightFormat::native ? codegen::Tile{16, 64, 2, 4} : codegen::Tile{48, 128, 2, 8};
+      return std::vector<Layer>{{codegen::generate(spec, target, config, 4), 4}};
+    };
+    table.cases.push_back({"SanitizerPairs", few, layers, check, format});
+  }
+}
+
 void add_schedule_cases(Table& table) {
   const auto check_each = [](const std::vector<Layer>& layers) {
     for (const Layer& layer : layers) layer.check(layer.call(layer.max_tokens));
@@ -137,6 +158,7 @@ void add_schedule_cases(Table& table) {
   constexpr Spec sorted{.experts = 72, .top_k = 1, .hidden = 72, .intermediate = 40, .layout = Layout::sorted};
   table.add("EveryTileHeight", sorted, 2240, sorting_families, check_every_tile_height);
   add_pair_cases(table, sorted);
+  add_few_pair_cases(table);
   // Each of these has wgmma instructions of its own.
   for (const WeightFormat format : {WeightFormat::int4, WeightFormat::fp8_channel}) {
     table.add("EveryTileHeight", with_format(sorted, format), 2240, {wgmma}, check_every_tile_height);

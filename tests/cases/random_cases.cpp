@@ -126,8 +126,8 @@ codegen::Config nearby_config(Dice& dice, const Layer& layer, int range) {
     if (next.family == codegen::Family::wgmma) {
       next.up.warps = next.up.rows / 32;
       next.down = next.up;
-      next.paired ^= dice.one_in(4);
     }
+    if (next.family != codegen::Family::stream) next.paired ^= dice.one_in(4);
     if (!codegen::why_illegal(layer.program.spec, layer.program.target, next, range)) config = next;
   }
   return config;

@@ -153,6 +153,21 @@ TEST(Config, EveryFlagIsReadBack) {
   }
 }
 
+TEST(Schedule, NoMultiprocessorHasRoomForMoreThanItsShareOfDownBlocks) {
+  const auto down_launch = [](const Target& target, int multiprocessors) {
+    device::Args args{};
+    args.tokens = 1;
+    const Program program = generate(qwen, target, default_config(qwen, target, 1), 1);
+    return schedule(program, args, nullptr, multiprocessors).launches[1];
+  };
+  for (const auto& [multiprocessors, blocks, share] : {std::array{132, 132, 1}, {114, 128, 2}, {60, 128, 3}}) {
+    const Launch launch = down_launch({90}, multiprocessors);
+    EXPECT_EQ(launch.blocks, blocks);
+    EXPECT_EQ(228 * 1024 / (ceil_div(launch.least_shared_bytes, 128) * 128 + 1024), share);
+  }
+  EXPECT_EQ(down_launch({80}, 132).least_shared_bytes, 0);
+}
+
 TEST(Workspace, IsNoLargerThanTheSlotBuffersPlusIndices) {
   for (const Spec& spec : {qwen, Spec{8, 2, 4096, 14336}, Spec{2048, 32, 8, 8}}) {
     std::size_t before = 0;
