@@ -122,14 +122,11 @@ class Chooser {
       std::swap(tiles[0], tiles[best]);
       return tiles;
     };
-    if (is_bytewise(spec_)) {
-      const int best = tokens_ > 1 ? 0 : spec_.hidden <= 3072 ? 1 : 2;
-      return led_by(best, {{16, 256, 2, 4}, {16, 256, 1, 4}, {16, 256, 2, 8}, {16, 256, 1, 8}});
-    }
+    if (is_bytewise(spec_))
+      return led_by(tokens_ > 1 ? 1 : 0, {{16, 256, 2, 8}, {16, 256, 2, 4}, {16, 256, 1, 4}, {16, 256, 1, 8}});
     if (is_packed(spec_)) {
-      const int blocks_on_sm = ceil_div(slots_per_token(spec_) * ceil_div(spec_.intermediate, 16), usual_sms);
-      const int best = overfills_one_wave() ? 1 : tokens_ > 1 ? 0 : blocks_on_sm == 3 ? 3 : 2;
-      return led_by(best, {{32, 256, 2, 4}, {32, 256, 1, 4}, {32, 128, 2, 8}, {32, 128, 2, 4}});
+      const int best = tokens_ == 1 ? 0 : spec_.hidden > 2048 ? 1 : 2;
+      return led_by(best, {{32, 128, 2, 8}, {32, 256, 2, 4}, {32, 256, 1, 4}, {32, 128, 2, 4}});
     }
     // A router with a bias is slow enough to matter, and smaller blocks all start, and so route, at once.
     const int best = tokens_ > 1 || uses_selection_bias(spec_) ? 1 : 0;
