@@ -113,8 +113,8 @@ class Chooser {
       offer_tile(tile);
   }
 
-  /// Best first. Every block routes for itself, so with several tokens, and so several waves of blocks, small ones that
-  /// take turns at that do best. One token's should leave an SM room for a down block to start early.
+  /// Best first. Several tokens make several waves of blocks, each of which routes for itself. Smaller blocks are then
+  /// better, since more of them share an SM and keep memory busy meanwhile.
   [[nodiscard]] std::vector<Tile> few_up_tiles() const {
     // These are contiguous across a tile's rows, so it needs more of them for whole DRAM bursts.
     if (spec_.transposed) return {{32, 128, 2, 8}, {64, 32, 4, 8}, {32, 64, 2, 8}};
