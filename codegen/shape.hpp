@@ -45,7 +45,7 @@ struct Shape {
 /// One thread takes over 100 cycles to issue a TMA copy, so a wgmma stage's tokens come in at most two.
 [[nodiscard]] constexpr int token_box_rows(const Config& config) { return std::max(config.tokens / 2, 16); }
 
-/// Blocks that take each ticket together.
+/// Blocks that take each ticket together, or in the few-token kernels each down tile.
 [[nodiscard]] constexpr int blocks_per_ticket(const Config& config) { return config.paired ? 2 : 1; }
 
 /// An expert's rows are shared among its tiles in multiples of this, which the MMA takes at no more than their cost.

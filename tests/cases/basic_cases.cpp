@@ -130,7 +130,7 @@ void add_pair_cases(Table& table, const Spec& sorted) {
   add_pair_case(table, "EveryTileHeightInPairs", sorted, 2240, check_every_tile_height);
 }
 
-/// Down blocks that share K: in tiles that reach past the last column, and with fewer pieces than warps.
+/// Down blocks that share K: in tiles that reach past the last column, and with no piece left for the second block.
 void add_few_pair_cases(Table& table) {
   const auto check = [](const std::vector<Layer>& layers) {
     for (const Layer& layer : layers) {
@@ -144,7 +144,8 @@ void add_few_pair_cases(Table& table) {
           format);
       codegen::Config config = make_layer(spec, target, few, 4).program.config;
       config.paired = true;
-      config.down = format == WeightFormat::native ? codegen::Tile{16, 64, 2, 4} : codegen::Tile{48, 128, 2, 8};
+      const int warps = format == WeightFormat::mxfp4 ? 16 : 8;
+      config.down = format == WeightFormat::native ? codegen::Tile{16, 64, 2, 4} : codegen::Tile{48, 128, 2, warps};
       return std::vector<Layer>{{codegen::generate(spec, target, config, 4), 4}};
     };
     table.cases.push_back({"SanitizerPairs", few, layers, check, format});
